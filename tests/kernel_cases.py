@@ -116,8 +116,14 @@ OTHERS = {
     "depthwise strided and dilated": depthwise((17, 19), 16, stride=2, dilation=3, dtype="float32"),
     "masked attention": attention(65, 129, 64, masked=True),
     "causal attention": attention(150, 150, 40, causal=True, dtype="bfloat16"),
+    "attention round its ring": attention(200, 1100, 64),
+    "causal attention round its ring": attention(700, 700, 128, causal=True),
+    "attention in three slabs": attention(1, 50, 80, masked=True),
+    "narrow attention": replace(attention(70, 9, 8), scale=-0.3),
     "fp32 attention": attention(33, 70, 128, masked=True, dtype="float32"),
     "max pool": pool("max", (7, 5), 3, 2, 1),
+    "bf16 max pool": replace(pool("max", (13, 10), 7, 1, 3), dtype="bfloat16"),
+    "fp32 max pool": replace(pool("max", (6, 5), 2, 2, 0), dtype="float32"),
     "overhanging pool": pool("average", (7, 6), 3, 2, 1),
     "pool inside": pool("average_inside", (13, 10), 7, 1, 3),
     "global pool": w.GlobalPool(batch=3, pixels=777, channels=75, **HALF),
@@ -157,6 +163,14 @@ def broadcast_residuals():
     for strides in [(48, 0, 1), (0, 48, 1)]:
         residual = replace(launch.inputs[-1], shape=(2, 99, 48), strides=strides)
         yield replace(launch, inputs=(*launch.inputs[:-1], residual))
+
+
+def broadcast_attention():
+    """A mask that all queries share, and then keys that all heads share."""
+    launch = example_launch(attention(150, 333, 64, masked=True))
+    q, k, v, mask = launch.inputs
+    yield replace(launch, inputs=(q, k, v, replace(mask, strides=(333, 0, 0, 1))))
+    yield replace(launch, inputs=(q, replace(k, strides=(*k.strides[:2], 0, 1)), v, mask))
 
 
 def copies():
@@ -201,7 +215,6 @@ def all_cases():
     for epilogue in EPILOGUES:
         for launch in with_epilogue(epilogue):
             yield f"{launch.workload.op} {'+'.join(epilogue.steps)}", launch, some_kernels
-    yield from (
-        (f"broadcast {index}", launch, some_kernels) for index, launch in enumerate(broadcast_residuals())
-    )
+    broadcasts = (*broadcast_residuals(), *broadcast_attention())
+    yield from ((f"broadcast {index}", launch, some_kernels) for index, launch in enumerate(broadcasts))
     yield from ((f"copy {index}", launch, some_kernels) for index, launch in enumerate(copies()))

@@ -3,7 +3,16 @@
 import torch
 from torchvision.models.resnet import Bottleneck, ResNet
 
-from tests.kernel_cases import OTHERS, back_to_back, conv, copies, depthwise, excited, some_kernels
+from tests.kernel_cases import (
+    OTHERS,
+    back_to_back,
+    broadcast_attention,
+    conv,
+    copies,
+    depthwise,
+    excited,
+    some_kernels,
+)
 from tvm_cutlass_eval.codegen.cutlass import bind_plan
 from tvm_cutlass_eval.frontend.torch_model import wrap_module
 from tvm_cutlass_eval.kernels import catalogue
@@ -25,7 +34,11 @@ def alone(launch, kernel, target):
 def programs(target):
     """Plans with their calls."""
     extra = [depthwise((15, 13), 140), excited((7, 7), 1048, 43), back_to_back(333, (64, 256, 61))]
-    for launch in [*(example_launch(each) for each in (*OTHERS.values(), *extra)), *copies()]:
+    for launch in [
+        *(example_launch(each) for each in (*OTHERS.values(), *extra)),
+        *copies(),
+        *broadcast_attention(),
+    ]:
         yield from (alone(launch, kernel, target) for kernel in some_kernels(launch, target))
     # A block takes several tiles only when they outnumber the SMs.
     launch = example_launch(conv((150, 131), (16, 40), batch=1))

@@ -5,7 +5,15 @@ import struct
 import numpy as np
 import pytest
 
-from tests.kernel_cases import EVERY_KERNEL, OTHERS, conv, every_kernel, some_kernels
+from tests.kernel_cases import (
+    EVERY_KERNEL,
+    OTHERS,
+    attention,
+    broadcast_attention,
+    conv,
+    every_kernel,
+    some_kernels,
+)
 from tvm_cutlass_eval.errors import InputError
 from tvm_cutlass_eval.kernels import catalogue
 from tvm_cutlass_eval.kernels.arguments import pack_arguments
@@ -40,6 +48,26 @@ def test_what_tma_cannot_do_goes_to_the_ampere_family():
     for name in ("stride past TMA", "fp16 sums", "batched"):
         families = {kernel.family for kernel in catalogue.candidates(example_launch(OTHERS[name]), H100)}
         assert families == {"ampere"}
+
+
+def test_attention_takes_wgmma_where_tma_can_feed_it():
+    shared_mask, shared_keys = broadcast_attention()
+    assert catalogue.candidates(shared_mask, H100)[0].family == "hopper_attention"
+    for launch, target, family in [
+        (shared_keys, H100, "auto"),
+        (example_launch(OTHERS["fp32 attention"]), H100, "auto"),
+        (shared_mask, H100, "ampere"),
+        (shared_mask, RTX_3070, "auto"),
+    ]:
+        assert {kernel.family for kernel in catalogue.candidates(launch, target, family)} == {"attention"}
+
+
+@pytest.mark.parametrize("head_size", [8, 64, 96, 128])
+@pytest.mark.parametrize("keys", [1, 300, 100_000])
+def test_attention_fits_the_card_at_any_length(head_size, keys):
+    launch = example_launch(attention(1, keys, head_size, masked=True))
+    for kernel in catalogue.candidates(launch, H100):
+        assert catalogue.bind(launch, kernel, H100)[0].shared_bytes <= H100.shared_bytes
 
 
 def test_hopper_kernels_are_refused_for_another_card():

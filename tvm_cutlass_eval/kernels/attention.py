@@ -1,4 +1,4 @@
-"""Fused attention (csrc/attention.cu)."""
+"""Fused attention for any card (csrc/attention.cu)."""
 
 from typing import Any
 
@@ -19,33 +19,37 @@ def candidates(workload: Attention, target: Target) -> list[Kernel]:
 
 def bind(workload: Attention, launch: Launch, kernel: Kernel, target: Target) -> tuple[KernelCall, ...]:
     warps, keys = kernel["warps"], kernel["keys"]
-    query_tiles = ceil_div(workload.queries, 16 * warps)
-    views = (*launch.inputs[:3], launch.outputs[0])
-    arguments: dict[str, Any] = {
-        **{name: _heads(view, 1, 2) for name, view in zip(("q", "k", "v", "output"), views, strict=True)},
-        **{
-            name: getattr(workload, name)
-            for name in ("queries", "keys", "head_size", "heads", "scale", "causal")
-        },
-        "query_tiles": query_tiles,
-    }
-    if workload.masked:
-        arguments |= {"mask": _heads(launch.inputs[3], 2, 1), "mask_key_stride": launch.inputs[3].strides[3]}
+    arguments = {name: _heads(view, 1, 2) for name, view in zip("qkv", launch.inputs, strict=False)}
+    arguments["problem"] = problem(workload, launch, 16 * warps)
     defines = {
         "HEAD": round_up(workload.head_size, 16),
         "WARPS": warps,
         "KEYS": keys,
         "MASKED": workload.masked,
     }
-    grid, shared_bytes = (
-        (workload.batch * workload.heads * query_tiles,),
-        _shared_bytes(workload, warps, keys),
-    )
+    grid, shared_bytes = (block_count(workload, 16 * warps),), _shared_bytes(workload, warps, keys)
     return (
         kernel_call(
             "attention", workload.dtype, target, defines, arguments, grid, (32 * warps,), shared_bytes
         ),
     )
+
+
+def problem(workload: Attention, launch: Launch, queries_a_block: int) -> dict[str, Any]:
+    """The `Problem` struct of csrc/attention.cuh."""
+    names = ("queries", "keys", "head_size", "heads", "scale", "causal")
+    fields = {name: getattr(workload, name) for name in names}
+    fields |= {
+        "output": _heads(launch.outputs[0], 1, 2),
+        "query_tiles": ceil_div(workload.queries, queries_a_block),
+    }
+    if workload.masked:
+        fields |= {"mask": _heads(launch.inputs[3], 2, 1), "mask_key_stride": launch.inputs[3].strides[3]}
+    return fields
+
+
+def block_count(workload: Attention, queries_a_block: int) -> int:
+    return workload.batch * workload.heads * ceil_div(workload.queries, queries_a_block)
 
 
 def _filling_warps(workload: Attention, target: Target) -> list[int]:

@@ -16,6 +16,7 @@ from . import (
     depthwise,
     depthwise_excite,
     hopper,
+    hopper_attention,
     hopper_pair,
     movement,
     rowwise,
@@ -28,6 +29,7 @@ _FAMILIES: dict[str, Any] = {
     "ampere": ampere,
     "depthwise": depthwise,
     "attention": attention,
+    "hopper_attention": hopper_attention,
     "hopper_pair": hopper_pair,
     "depthwise_excite": depthwise_excite,
 }
@@ -50,7 +52,8 @@ def candidates(launch: Launch, target: Target, family: str = "auto") -> list[Ker
         raise InputError(f"Hopper kernels do not run on {target.arch}; leave out --kernels, or choose ampere")
     if isinstance(launch.workload, Generated) or type(launch.workload) in _FIXED:
         return [Kernel(launch.workload.tag)]
-    return list(_candidates(launch.workload, target, family == "ampere"))
+    is_beyond_tma = isinstance(launch.workload, Attention) and hopper_attention.has_broadcast(launch)
+    return list(_candidates(launch.workload, target, family == "ampere" or is_beyond_tma))
 
 
 def supports(kernel: Kernel, launch: Launch, target: Target, family: str = "auto") -> bool:
@@ -99,7 +102,8 @@ def _candidates(workload: Workload, target: Target, only_ampere: bool) -> list[K
     if isinstance(workload, Pair):
         return _pair_family(workload).candidates(workload, target)
     if isinstance(workload, Attention):
-        return attention.candidates(workload, target)
+        for_hopper = [] if only_ampere else hopper_attention.candidates(workload, target)
+        return for_hopper + attention.candidates(workload, target)
     assert isinstance(workload, Conv2d | Matmul | BatchMatmul)
     if isinstance(workload, Conv2d) and _is_small_depthwise(workload):
         return depthwise.candidates(workload, target)

@@ -15,14 +15,21 @@ struct alignas(64) TensorMap {
 // loop.
 INLINE uint32_t agreed(uint32_t value) { return __shfl_sync(~0u, value, 0); }
 
-// `barriers` are two rings of full ones, two of empty ones, and then any others. A consumer warp arrives on
-// an empty one.
-INLINE void start_block(const TensorMap* input, uint64_t* barriers, int count, int stages,
-                        int consumer_warps) {
-  if (threadIdx.x == blockDim.x - 1)
-    cute::prefetch_tma_descriptor(reinterpret_cast<const cute::TmaDescriptor*>(input));
-  if (threadIdx.x < count) {
-    Barrier::init(barriers + threadIdx.x, threadIdx.x / (2 * stages) == 1 ? consumer_warps : 1);
+INLINE void prefetch_descriptor(const TensorMap& map) {
+  cute::prefetch_tma_descriptor(reinterpret_cast<const cute::TmaDescriptor*>(&map));
+}
+
+// `barriers` are RINGS rings of RING_SIZE: two of full ones, and then the empty ones, on which each consumer
+// warp arrives. A warp can only set barriers up one at a time, so the warps share out the stages in use.
+template <int RINGS, int RING_SIZE>
+INLINE void start_block(const TensorMap& input, uint64_t* barriers, int stages, int consumer_warps) {
+  const int warp = agreed(threadIdx.x / 32), warps = blockDim.x / 32;
+  if (cute::elect_one_sync()) {
+    if (warp == warps - 1) prefetch_descriptor(input);
+    ROLLED for (int stage = warp; stage < stages; stage += warps) {
+      UNROLL for (int ring = 0; ring < RINGS; ++ring)
+        Barrier::init(barriers + ring * RING_SIZE + stage, ring < 2 ? 1 : consumer_warps);
+    }
     cutlass::arch::fence_barrier_init();
   }
   __syncthreads();

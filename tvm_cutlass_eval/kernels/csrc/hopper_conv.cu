@@ -29,36 +29,45 @@ INLINE int fetch_count(const Arguments& args) {
   return min(args.fetches_per_split, args.fetches - first_fetch(args));
 }
 
+// A small tile multiplies a stage in about 130 cycles, and one thread issues an instruction every few. So
+// the loops over stages hold no division, and no choice that can be made outside them.
+template <Fetch FETCH>
 INLINE void fetch_activations(const Arguments& args) {
   Control& control = control_of(args);
   const int first_channel = int(blockIdx.y * TILE_N) / args.group_outputs * args.group_inputs & -VECTOR;
-  const int begin = first_fetch(args), end = begin + fetch_count(args);
+  const int fetch_channels = args.boxes_per_fetch * args.box_channels;
+  const int end_channel = first_channel + args.fetches_per_tap.value * fetch_channels;
+  int first_tap_y = first_fetch(args);
+  const int start_channel = first_channel + peel(first_tap_y, args.fetches_per_tap) * fetch_channels;
+  const int first_tap_x = peel(first_tap_y, args.taps_across);
   Ring ring;
-  for (int turn = blockIdx.z; turn < args.m_tiles; turn += gridDim.z) {
+  ROLLED for (int turn = blockIdx.z; turn < args.m_tiles; turn += gridDim.z) {
     const int tile = tile_at(args, turn);
-    int image = args.fetch == PATCH ? tile : tile * TILE_M;
+    int image = FETCH == PATCH ? tile : tile * TILE_M;
     const int x = peel(image, args.across) * args.stride[1] - args.padding[1];
     const int y = peel(image, args.down) * args.stride[0] - args.padding[0];
-    for (int fetch = begin; fetch < end; ++fetch, ring.advance(args.a_stages)) {
-      int tap = fetch;
-      const int channel =
-          first_channel + peel(tap, args.fetches_per_tap) * args.boxes_per_fetch * args.box_channels;
+    int channel = start_channel, tap_x = first_tap_x, tap_y = first_tap_y;
+    if (turn == blockIdx.z) wait_for_predecessor();
+    ROLLED for (int left = fetch_count(args); left > 0; --left, ring.advance(args.a_stages)) {
       uint64_t* full = &control.a_full[ring.stage];
       char* stage = shared + ring.stage * args.boxes_per_fetch * args.box_stride;
       Barrier::wait(&control.a_empty[ring.stage], ring.phase ^ 1);
       Barrier::arrive_and_expect_tx(full, args.fetch_bytes);
-      if (turn == blockIdx.z && fetch == begin) wait_for_predecessor();
-      if (args.fetch == ROWS) {
+      if (FETCH == ROWS) {
         cute::SM90_TMA_LOAD_2D::copy(&args.input, full, CACHE_HINT, stage, channel, tile * TILE_M);
-      } else if (args.fetch == IM2COL) {
-        const int tap_x = peel(tap, args.taps_across);
+      } else if (FETCH == IM2COL) {
         cute::SM90_TMA_LOAD_IM2COL_4D::copy(&args.input, full, stage, channel, x, y, image,
-                                            tap_x * args.dilation[1], tap * args.dilation[0]);
+                                            tap_x * args.dilation[1], tap_y * args.dilation[0]);
       } else {
         ROLLED for (int box = 0; box < args.boxes_per_fetch; ++box) {
           cute::SM90_TMA_LOAD_4D::copy(&args.input, full, CACHE_HINT, stage + box * args.box_stride,
                                        channel + box * args.box_channels, x, y, image);
         }
+      }
+      channel += fetch_channels;
+      if (FETCH == IM2COL) {
+        if (channel == end_channel) channel = first_channel, ++tap_x;
+        if (tap_x == args.taps_across.value) tap_x = 0, ++tap_y;
       }
     }
   }
@@ -71,20 +80,25 @@ INLINE void fetch_weights(const Arguments& args) {
       static_cast<const char*>(args.weights) +
       int64_t(blockIdx.y * args.fetches + first_fetch(args)) * args.blocks_per_fetch * B_BYTES;
   Ring ring;
-  for (int turn = blockIdx.z; turn < args.m_tiles; turn += gridDim.z) {
-    for (int block = 0; block < blocks; ++block, ring.advance(args.b_stages)) {
-      if (turn == blockIdx.z && block == args.b_stages) {
-        // The ring is full. Until it drains, bring this block's share of the other weights into L2.
-        for (int ahead = block + blockIdx.z; ahead < blocks; ahead += gridDim.z) {
-          cute::SM90_BULK_COPY_G2S::PREFETCH::copy(weights + int64_t(ahead) * B_BYTES, B_BYTES);
-        }
-      }
+  int block = 0;
+  auto fetch_next = [&] {
+    Barrier::arrive_and_expect_tx(&control.b_full[ring.stage], B_BYTES);
+    cute::SM90_BULK_COPY_G2S::copy(weights + int64_t(block) * B_BYTES, &control.b_full[ring.stage],
+                                   shared + args.b_offset + ring.stage * B_BYTES, B_BYTES);
+    ++block, ring.advance(args.b_stages);
+  };
+  ROLLED while (block < min(blocks, args.b_stages))
+    fetch_next();
+  if (args.weights_stay) return;
+  // The ring is full. Until it drains, bring this block's share of the other weights into L2.
+  ROLLED for (int ahead = block + blockIdx.z; ahead < blocks; ahead += gridDim.z) {
+    cute::SM90_BULK_COPY_G2S::PREFETCH::copy(weights + int64_t(ahead) * B_BYTES, B_BYTES);
+  }
+  ROLLED for (int turn = blockIdx.z; turn < args.m_tiles; turn += gridDim.z, block = 0) {
+    ROLLED while (block < blocks) {
       Barrier::wait(&control.b_empty[ring.stage], ring.phase ^ 1);
-      Barrier::arrive_and_expect_tx(&control.b_full[ring.stage], B_BYTES);
-      cute::SM90_BULK_COPY_G2S::copy(weights + int64_t(block) * B_BYTES, &control.b_full[ring.stage],
-                                     shared + args.b_offset + ring.stage * B_BYTES, B_BYTES);
+      fetch_next();
     }
-    if (args.weights_stay) break;
   }
 }
 
@@ -223,8 +237,9 @@ struct Consumer {
 
   INLINE void run() {
     Control& control = control_of(args);
-    for (int i = threadIdx.x; i < TILE_N; i += CONSUMERS) {
-      control.bias[i] = blockIdx.x == 0 ? args.epilogue.bias[blockIdx.y * TILE_N + i] : 0.f;
+    UNROLL for (int first = 0; first < TILE_N; first += CONSUMERS) {
+      const int i = first + threadIdx.x;
+      if (i < TILE_N) control.bias[i] = blockIdx.x == 0 ? args.epilogue.bias[blockIdx.y * TILE_N + i] : 0.f;
     }
     NamedBarrier::sync(CONSUMERS, ALL_CONSUMERS);
     wait_for_predecessor();
@@ -248,10 +263,17 @@ struct Consumer {
 
 KERNEL(hopper_conv, CONSUMERS + 64, MIN_BLOCKS) {
   const int warp = agreed(threadIdx.x / 32);
-  start_block(&args.input, control_of(args).a_full, 4 * MAX_STAGES + 1, MAX_STAGES, TEAM_THREADS / 32);
+  Control& control = control_of(args);
+  if (TEAMS == 1 && gridDim.x > 1 && warp == CONSUMERS / 32 && cute::elect_one_sync()) {
+    Barrier::init(&control.received, 1);
+  }
+  start_block<4, MAX_STAGES>(args.input, control.a_full, max(args.a_stages, args.b_stages),
+                             TEAM_THREADS / 32);
   if (warp < CONSUMERS / 32) {
     Consumer{args, TEAMS == 1 ? 0 : warp / 4 / WARPGROUPS, warp / 4 % WARPGROUPS}.run();
   } else if (cute::elect_one_sync()) {
-    warp == CONSUMERS / 32 ? fetch_activations(args) : fetch_weights(args);
+    if (warp > CONSUMERS / 32) return fetch_weights(args);
+    if (args.fetch == ROWS) return fetch_activations<ROWS>(args);
+    args.fetch == IM2COL ? fetch_activations<IM2COL>(args) : fetch_activations<PATCH>(args);
   }
 }

@@ -204,7 +204,8 @@ INLINE void consume(const Arguments& args, int warpgroup) {
 
 KERNEL(hopper_pair, CONSUMERS + (BORROWS_REGISTERS ? 128 : 64), MIN_BLOCKS) {
   const int warp = agreed(threadIdx.x / 32);
-  start_block(&args.input, control_of(args).a_full, 4 * MAX_STAGES, MAX_STAGES, CONSUMERS / 32);
+  start_block<4, MAX_STAGES>(args.input, control_of(args).a_full, max(args.a_stages, args.b_stages),
+                             CONSUMERS / 32);
   if (warp < CONSUMERS / 32) {
     if constexpr (BORROWS_REGISTERS) cutlass::arch::warpgroup_reg_alloc<232>();
     consume(args, warp / 4);

@@ -18,6 +18,20 @@ struct Arguments {
   int backwards;
 };
 
+template <class Pair>
+INLINE Pair maximum(Pair a, Pair b) {
+  return __hmax2_nan(a, b);
+}
+
+// 16-bit values are compared two at a time, as they stand.
+INLINE void keep_larger(Packed<VECTOR>& largest, const Packed<VECTOR>& other) {
+  using Word = std::conditional_t<IS_FLOAT, float, std::conditional_t<IS_HALF, __half2, __nv_bfloat162>>;
+  UNROLL for (int i = 0; i < sizeof(other) / 4; ++i) {
+    Word& word = reinterpret_cast<Word&>(largest.words[i]);
+    word = maximum(word, reinterpret_cast<const Word&>(other.words[i]));
+  }
+}
+
 // Allowing for few blocks lets the compiler issue a whole window's loads together.
 KERNEL(pool, 256, 2) {
   int pixel = (args.backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x) * 256 + threadIdx.x;
@@ -29,6 +43,7 @@ KERNEL(pool, 256, 2) {
   float result[VECTOR];
   UNROLL for (float& value : result)
     value = IS_MAXIMUM ? -INFINITY : 0.f;
+  Packed<VECTOR> largest = pack(result);
   take_turn();
   // Positions outside repeat the edge. That cannot change a maximum, and no load has to wait for a branch.
   constexpr int ROWS_AT_ONCE = WINDOW_H * WINDOW_W <= 25 ? WINDOW_H : 1,
@@ -36,16 +51,22 @@ KERNEL(pool, 256, 2) {
   UNROLL_BY(ROWS_AT_ONCE) for (int i = 0; i < WINDOW_H; ++i) {
     UNROLL_BY(COLUMNS_AT_ONCE) for (int j = 0; j < WINDOW_W; ++j) {
       const int y = min(max(top + i, 0), args.size[0] - 1), x = min(max(left + j, 0), args.size[1] - 1);
-      float values[VECTOR];
-      unpack(load(args.input,
-                  int64_t((image * args.size[0] + y) * args.size[1] + x) * args.input_pitch + channel),
-             values);
-      const bool inside = y == top + i && x == left + j;
-      UNROLL for (int c = 0; c < VECTOR; ++c)
-        result[c] = IS_MAXIMUM ? maximum(result[c], values[c]) : result[c] + (inside ? values[c] : 0.f);
+      const Packed<VECTOR> packed = load(
+          args.input, int64_t((image * args.size[0] + y) * args.size[1] + x) * args.input_pitch + channel);
+      if (IS_MAXIMUM) {
+        keep_larger(largest, packed);
+      } else {
+        float values[VECTOR];
+        unpack(packed, values);
+        const bool inside = y == top + i && x == left + j;
+        UNROLL for (int c = 0; c < VECTOR; ++c)
+          result[c] += inside ? values[c] : 0.f;
+      }
     }
   }
-  if (!IS_MAXIMUM) {
+  if (IS_MAXIMUM) {
+    unpack(largest, result);
+  } else {
     const int height = min(top + WINDOW_H, args.counted_to[0]) - max(top, args.counted_from[0]);
     const int width = min(left + WINDOW_W, args.counted_to[1]) - max(left, args.counted_from[1]);
     const float share = 1.f / (height * width);
