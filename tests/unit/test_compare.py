@@ -57,6 +57,21 @@ def test_verdicts_and_exit_status(command, old, new, spread, verdict, status):
     assert (found, cells[0][0]) == (status, verdict)
 
 
+@pytest.mark.parametrize(
+    ("label", "old", "new", "spread", "verdict"),
+    [
+        ("torch-graph", 0.3962, 0.4195, 0.003, "same"),  # two runs of ResNet-18 on one H100
+        ("torch-eager", 1.1175, 1.1788, 0.035, "same"),
+        ("torch-graph", 1.0, 1.1, 0.003, "slower"),
+        ("torch-eager", 1.0, 1.1, 0.035, "slower"),
+        ("cudnn residual", 0.3962, 0.4195, 0.003, "slower"),
+    ],
+)
+def test_only_pytorch_is_allowed_for_choosing_its_plans_anew(label, old, new, spread, verdict):
+    (before,), (after,) = (made_up.run("alpha", {label: time}, spread=spread) for time in (old, new))
+    assert Change(before, after).verdict == verdict
+
+
 def test_cards_two_percent_apart_are_the_same_and_a_tenth_slower_is_not():
     draw = random.Random(0).uniform
     for _ in range(500):

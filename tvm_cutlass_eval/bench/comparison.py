@@ -13,6 +13,9 @@ from .history import Entry
 from .record import Record
 
 THRESHOLD = 0.03
+# PyTorch keeps no build: each process picks cuDNN's plans anew, by one noisy timing each, and eager is bound
+# by the host. No run's own spread shows that. This covers what repeated runs on one H100 differed by.
+PYTORCH_RERUN_NOISE = 0.07
 REGRESSIONS = ("broken", "slower")
 COMPARED = (*REGRESSIONS, "faster", "fixed", "same", "still failing", "not timed")
 VERDICTS = (*COMPARED, "unavailable", "missing", "new")
@@ -43,7 +46,8 @@ class Change:
     def limit(self) -> float:
         """The largest difference that counts as none. The two runs' noise is independent."""
         spreads = [record.spread or 0 for record in (self.old, self.new) if record]
-        return max(self.threshold, math.hypot(*spreads))
+        rerun = PYTORCH_RERUN_NOISE if self.record.backend.startswith("torch-") else 0
+        return max(self.threshold, math.hypot(*spreads, rerun))
 
     @property
     def verdict(self) -> str:

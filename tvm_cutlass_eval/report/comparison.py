@@ -16,7 +16,7 @@ def describe_comparison(comparison: Comparison, old_name: str, new_name: str) ->
         text.escape(f"Old: {old_name}. New: {new_name}. Cells: {counts}."),
         *(f"**Warning:** {text.escape(warning)}" for warning in comparison.warnings),
         _cell_table(comparison.changes),
-        f"The limit is the larger of the threshold, {100 * comparison.threshold:g}%, and the measured noise.",
+        f"The limit is the larger of the threshold, {100 * comparison.threshold:g}%, and the cell's noise.",
         "\n".join(f"- {text.escape(line)}" for line in _remarks(comparison.changes)),
         text.markdown_table(["What differs", "Old", "New"], differences, left=3, aligned=True)
         if differences
