@@ -78,17 +78,21 @@ def cycles(conv: Conv2d, kernel: Kernel, plan: Cover, layout: Stages, target: Ta
     tiles = neighbours if split > 1 else max(turns, ceil_div(plan.m_tiles * n_tiles, target.sm_count))
 
     # For one tile. A narrow tile is bound by shared memory, and not by the tensor cores.
-    multiply = 1.16 * blocks * max(tile_m * tile_n / 32, tile_m / 64 * (64 + tile_n))
+    multiply = 0.85 * blocks * max(tile_m * tile_n / 32, tile_m / 64 * (64 + tile_n))
     weight_bytes = blocks * tile_n * ROW_BYTES / (turns if layout.weights_stay else 1)
-    load = (fetches * plan.stage_bytes + weight_bytes) / 52
+    load = (fetches * plan.stage_bytes + weight_bytes) / 75
     passes = 2 if conv.epilogue.residual else 1
-    store = passes * tile_m * min(tile_n, conv.out_channels) * element_bytes(conv.dtype) / 18.5
-    refills = max(fetches / layout.a_stages, 0 if layout.weights_stay else blocks / layout.b_stages)
+    store = passes * tile_m * min(tile_n, conv.out_channels) * element_bytes(conv.dtype) / 27
+    # Each turn of a ring waits for L2, and a stage stays taken until the next one has begun.
+    refills = max(
+        0 if layout.a_stages >= fetches * turns else fetches / (layout.a_stages - 0.5),
+        0 if layout.weights_stay else blocks / (layout.b_stages - 0.5),
+    )
 
-    one_block = (max(255 * blocks, 400 * refills, multiply, load) + 700 + store) * turns / kernel["teams"]
+    one_block = (max(220 * blocks, 1150 * refills, multiply, load) + 300 + store) * turns / kernel["teams"]
     whole_sm = tiles * max(multiply, load + store)
-    exchange = 290 + neighbours * tile_m * tile_n / 3.6 if split > 1 else 0
+    exchange = 2100 + neighbours * tile_m * tile_n / 3.9 if split > 1 else 0
     # Blocks that may share an SM start earlier, but may pile up on it.
     is_exclusive = blocks_per_sm(kernel["shared_kib"]) == 1
-    placement = 380 if is_exclusive else 0.1 * whole_sm if neighbours == 1 else 0
-    return max(one_block, whole_sm) + min(one_block, whole_sm) / 20 + exchange + placement
+    placement = 200 if is_exclusive else 0.1 * whole_sm if neighbours == 1 else 0
+    return max(one_block, whole_sm) + 0.22 * min(one_block, whole_sm) + exchange + placement
