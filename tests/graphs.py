@@ -359,6 +359,12 @@ def causal_and_odd_heads(n, x):
     return self_attention(n, self_attention(n, x, 3, is_causal=True), 2, is_causal=True)
 
 
+@case((2, 9, 16))
+def softmaxes(n, x):
+    scores = n.linear(x, 91)
+    return n.linear(scores.softmax(-1), 8), scores.softmax(1), n.linear(x, 5).softmax(-1)
+
+
 @case((2, 3, 5, 7), (3, 7, 4), (2, 1, 6, 5))
 def batched_matmuls(n, a, b, c):
     return a @ b, c @ a, n.constant(9, 5) @ a, a @ n.constant(7)

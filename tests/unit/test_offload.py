@@ -102,6 +102,7 @@ def test_levels_differ_only_in_epilogues(name):
 
 EXPECTED_LAUNCHES = {
     "bias_with_several_rows": "matmul+add",
+    "softmaxes": "matmul+bias softmax matmul+bias generated generated",
     "overhanging_tile": "matmul+bias+add",
     "result_used_twice": "matmul generated",
     "intermediate_is_an_output": "matmul+bias elementwise+relu",

@@ -21,7 +21,7 @@ from ..offload import workload as w
 from ..offload.plan import Launch, Plan, View
 from ..offload.reference import apply_epilogue
 from ..tuning.examples import example_launch
-from .ops_points import Operator, Point, Softmax
+from .ops_points import Operator, Point
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -33,7 +33,10 @@ class OperatorModel(TorchModel):
     @staticmethod
     def of(point: Point) -> OperatorModel:
         operator = point.operator
-        launch = _softmax_launch(operator) if isinstance(operator, Softmax) else example_launch(operator)
+        if isinstance(operator, w.Softmax) and not operator.suits_the_kernel:
+            launch = _generated_softmax(operator)
+        else:
+            launch = example_launch(operator)
         specs = tuple(
             InputSpec(f"x{index}", view.shape, "float32") for index, view in enumerate(_variables(launch))
         )
@@ -66,7 +69,7 @@ def _noise(specs: Sequence[InputSpec], seed: int) -> tuple[Tensor, ...]:
     return tuple(torch.randn(spec.shape, generator=generator) for spec in specs)
 
 
-def _softmax_launch(softmax: Softmax) -> Launch:
+def _generated_softmax(softmax: w.Softmax) -> Launch:
     from tvm import relax
 
     shape = (softmax.rows, softmax.channels)

@@ -20,21 +20,12 @@ from ..offload.workload import (
     LayerNorm,
     Matmul,
     Pool2d,
+    Softmax,
 )
 from ..settings import DTYPES, Settings
 from .record import Fields
 
 MOST_POINTS = 256
-
-
-@dataclass(frozen=True, kw_only=True)
-class Softmax:
-    """Over each row. It has no kernel of ours, so it runs as a Generated launch."""
-
-    dtype: str
-    rows: int
-    channels: int
-
 
 Operator = Conv2d | Matmul | BatchMatmul | Attention | LayerNorm | Pool2d | Softmax
 

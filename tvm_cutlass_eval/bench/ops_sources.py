@@ -47,7 +47,6 @@ def source_points(
         raise InputError(f"{request.source} has no workload of {', '.join(ops)} that can run{only}")
     points = []
     for number, (operator, op) in enumerate(operators.items(), 1):
-        assert isinstance(operator, w.Workload)
         sweep = {"op": op, "parameter": "workload", "value": f"#{number}"}
         points.append(Point(describe_workload(operator), operator, {"sweep": sweep}))
     return points, left_out

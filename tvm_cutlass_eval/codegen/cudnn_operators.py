@@ -15,7 +15,7 @@ POOLING_MAX, SOFTMAX_ACCURATE, SOFTMAX_MODE_INSTANCE = 0, 1, 0
 
 
 class PlainOperator:
-    """A launch that is a max pool, or else a softmax over dense rows."""
+    """A launch that is a max pool, or else a softmax over rows."""
 
     def __init__(self, launch: Launch) -> None:
         self._tensors = [self._tensor(view) for view in (*launch.inputs, *launch.outputs)]

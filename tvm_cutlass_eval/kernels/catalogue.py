@@ -39,6 +39,7 @@ _FIXED: dict[type[Workload], Callable[[Any, Launch, Target], tuple[Call, ...]]] 
     workloads.SpaceToDepth: movement.bind_space_to_depth,
     workloads.Elementwise: rowwise.bind_elementwise,
     workloads.LayerNorm: rowwise.bind_layer_norm,
+    workloads.Softmax: rowwise.bind_softmax,
     workloads.Pool2d: rowwise.bind_pool,
     workloads.Resize: rowwise.bind_resize,
     workloads.GlobalPool: channel_means.bind_global_pool,

@@ -30,7 +30,7 @@ def candidates(workload: Attention, target: Target) -> list[Kernel]:
         for warpgroups in range(1, min(_most_warpgroups(workload, keys), ceil_div(workload.queries, 64)) + 1)
         if _shared_bytes(workload, warpgroups, keys, workload.masked) <= target.shared_bytes
     ]
-    shapes.sort(key=lambda shape: _cycles(workload, *shape, target))
+    shapes.sort(key=lambda shape: _cycles(workload, shape[0], shape[1], target))
     return [
         Kernel.of("hopper_attention", warpgroups=warpgroups, keys=keys, shared_kib=least)
         for warpgroups, keys in shapes

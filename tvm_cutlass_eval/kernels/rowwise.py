@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..offload.plan import Launch
-from ..offload.workload import ALIGNMENT, Elementwise, LayerNorm, Pool2d, Resize
+from ..offload.workload import ALIGNMENT, Elementwise, LayerNorm, Pool2d, Resize, Softmax
 from ..target import Target
 from .binding import (
     ceil_div,
@@ -38,22 +38,28 @@ def bind_elementwise(workload: Elementwise, launch: Launch, target: Target) -> t
 
 
 def bind_layer_norm(workload: LayerNorm, launch: Launch, target: Target) -> tuple[KernelCall, ...]:
+    gamma, beta = (
+        constant(padded(view.constant(), (round_up(workload.channels),))) for view in launch.inputs[1:]
+    )
+    return _rows_in_registers(workload, launch, target, gamma=gamma, beta=beta, epsilon=workload.epsilon)
+
+
+def bind_softmax(workload: Softmax, launch: Launch, target: Target) -> tuple[KernelCall, ...]:
+    return _rows_in_registers(workload, launch, target)
+
+
+def _rows_in_registers(
+    workload: LayerNorm | Softmax, launch: Launch, target: Target, **arguments: object
+) -> tuple[KernelCall, ...]:
+    """A kernel on csrc/row.cuh."""
     vectors = ceil_div(workload.channels, ALIGNMENT)
     few_rows = workload.rows < 16 * target.sm_count
     most_each = 1 if few_rows else 4
     row_threads = next((threads for threads in (4, 8, 16, 32) if threads * most_each >= vectors), 128)
-    gamma, beta = (constant(padded(view.constant(), (vectors * ALIGNMENT,))) for view in launch.inputs[1:])
-    arguments = {
-        **rows_in_and_out(launch),
-        "gamma": gamma,
-        "beta": beta,
-        "rows": workload.rows,
-        "channels": workload.channels,
-        "epsilon": workload.epsilon,
-    }
+    arguments["rows"] = rows_in_and_out(launch) | {"count": workload.rows, "channels": workload.channels}
     defines = {"ROW_THREADS": row_threads, "VECTORS": ceil_div(vectors, row_threads)}
     grid = (ceil_div(workload.rows, 128 // row_threads),)
-    return (kernel_call("layer_norm", workload.dtype, target, defines, arguments, grid, (128,)),)
+    return (kernel_call(workload.tag, workload.dtype, target, defines, arguments, grid, (128,)),)
 
 
 def bind_pool(workload: Pool2d, launch: Launch, target: Target) -> tuple[KernelCall, ...]:

@@ -38,7 +38,7 @@ def output_shape(workload: w.Workload) -> Shape:
             return (workload.batch, workload.channels)
         case w.SqueezeExcite():
             return (workload.batch, workload.pixels, workload.channels)
-        case w.LayerNorm() | w.Elementwise():
+        case w.LayerNorm() | w.Softmax() | w.Elementwise():
             return (workload.rows, workload.channels)
         case w.Copy():
             return workload.shape
@@ -167,6 +167,8 @@ def _own_inputs(op: w.Workload) -> list[tuple[Shape, Rule]]:
             return [(output_shape(op), _rows), *((shape, _constant_rows) for shape in constants)]
         case w.LayerNorm():
             return [(output_shape(op), _rows), *[((op.channels,), _constant_rows)] * 2]
+        case w.Softmax():
+            return [(output_shape(op), _rows)]
         case w.Elementwise():
             return [(output_shape(op), _rows), *[((op.channels,), _constant_rows)] * op.scaled]
     return [(output_shape(op), _any)]

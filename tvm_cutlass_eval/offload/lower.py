@@ -123,6 +123,8 @@ class _Lowering:
                 ]
             case w.LayerNorm():
                 inputs = [values.rows(x, (workload.rows, workload.channels)), *map(_vector, first.args[1:])]
+            case w.Softmax():
+                inputs = [values.rows(x, (workload.rows, workload.channels))]
             case w.Elementwise():
                 assert step.chain is not None
                 inputs = [values.rows(step.chain.head, (workload.rows, workload.channels))]

@@ -200,6 +200,14 @@ def _layer_norm(node: Node) -> w.Workload | str:
     return w.LayerNorm(dtype=node.dtype, rows=rows, channels=x.shape[-1], epsilon=float(attrs.epsilon))
 
 
+def _softmax(node: Node) -> w.Workload | str:
+    *outer, channels = node.shape
+    softmax = w.Softmax(dtype=node.dtype, rows=math.prod(outer), channels=channels)
+    if node.axis(node.attrs.axis) != len(outer) or not softmax.suits_the_kernel:
+        return "a softmax over another axis than the last, or over very few or very many values"
+    return softmax
+
+
 _DESCRIBERS: dict[str, Callable[[Node], w.Workload | str]] = {
     "nn.conv2d": _conv2d,
     "matmul": _matmul,
@@ -211,4 +219,5 @@ _DESCRIBERS: dict[str, Callable[[Node], w.Workload | str]] = {
     "mean": lambda node: global_pool(node) or "a mean over other axes than the pixels",
     "image.resize2d": _resize,
     "nn.layer_norm": _layer_norm,
+    "nn.softmax": _softmax,
 }

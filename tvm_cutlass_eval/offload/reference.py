@@ -162,6 +162,7 @@ _FUNCTIONS: dict[type[w.Workload], Callable[..., Any]] = {
     w.SqueezeExcite: _squeeze_excite,
     w.Resize: _resize,
     w.LayerNorm: _layer_norm,
+    w.Softmax: lambda _, x: x.softmax(-1),
     w.Elementwise: _elementwise,
     w.Copy: _copy,
     w.SpaceToDepth: _space_to_depth,

@@ -123,8 +123,8 @@ class _Grouper:
         workload = describe(node)
         if isinstance(workload, str):
             return Step([node], obstacle=workload)
-        if isinstance(workload, w.GlobalPool) and not self._is_rows(node.args[0]):
-            return Step([node], obstacle="a mean of values that are not in aligned rows")
+        if isinstance(workload, w.GlobalPool | w.Softmax) and not self._is_rows(node.args[0]):
+            return Step([node], obstacle=f"a {node.name} of values that are not in aligned rows")
         return Step([node], workload)
 
     def _chain_for(self, node: Node) -> Chain | None:

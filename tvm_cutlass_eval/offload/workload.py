@@ -247,6 +247,20 @@ class LayerNorm(Workload):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Softmax(Workload):
+    """x [rows, channels] -> [rows, channels], over each row."""
+
+    tag = "softmax"
+    rows: int
+    channels: int
+
+    @property
+    def suits_the_kernel(self) -> bool:
+        """A longer row does not fit in registers. For a shorter one, TVM's thread a row needs no padding."""
+        return 32 < self.channels <= MAX_NORM_CHANNELS
+
+
+@dataclass(frozen=True, kw_only=True)
 class Elementwise(Workload):
     """x [rows, channels], a constant scale [channels] if `scaled`, epilogue operands -> [rows, channels].
 

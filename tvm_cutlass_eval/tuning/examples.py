@@ -85,6 +85,8 @@ def _operands(it: Any, views: _Views) -> tuple[list[View], tuple[int, ...]]:
             vectors = 2 if isinstance(it, w.LayerNorm) else int(it.scaled)
             x = rows((it.rows, it.channels))
             return [x, *(weights((it.channels,)) for _ in range(vectors))], x.shape
+        case w.Softmax():
+            return [rows((it.rows, it.channels))], (it.rows, it.channels)
         case w.SpaceToDepth():
             planes = views.dense((it.batch, it.channels, *it.size))
             strides = tuple(planes.strides[axis] for axis in (0, 2, 3, 1))
