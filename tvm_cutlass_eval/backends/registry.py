@@ -56,7 +56,3 @@ def find_backend(text: str) -> BackendSpec:
     if name != "torch-compile" or not variant:
         raise InputError(f"unknown backend {text!r}; only torch-compile takes a :NAME, such as :max-autotune")
     return replace(BACKENDS[name], name=f"{name}:{variant}", arguments=(variant,))
-
-
-def get_backend(name: str) -> Backend:
-    return find_backend(name).open()
