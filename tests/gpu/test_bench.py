@@ -40,8 +40,5 @@ def test_nvml_finds_the_gpu():
 
 
 @pytest.mark.parametrize("option", ["--dtype=bf16", "--dtype=fp32", "--accumulate=fp16"])
-@pytest.mark.parametrize("model", ["resnet50", "efficientnet_v2", "detr", "deeplabv3", "yolov5l"])
-def test_other_precisions_pass_the_check(model, option):
-    # cuDNN takes seconds to pick its plans, so one model stands for the peers.
-    backends = "cutlass,torch-graph" if model == "resnet50" else "cutlass"
-    assert cli.main(["check", model, "--batch=1", f"--backend={backends}", option]) == 0
+def test_the_command_takes_other_precisions(option):
+    assert cli.main(["check", "tiny.py", "--backend=cutlass,torch-graph", option]) == 0

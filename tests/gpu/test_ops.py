@@ -13,3 +13,7 @@ def test_each_default_sweep_passes_on_each_backend(tmp_path, capsys):
     }
     assert untimed == {("layer_norm", "cudnn", "cuDNN's layer norm is not bound")}
     assert status == 0 and (tmp_path / "ops.png").stat().st_size
+
+
+def test_channels_that_are_no_multiple_of_eight():
+    assert cli.main(["ops", "softmax,max_pool2d", "--sweep=channels=21,91", "--seconds=0.005"]) == 0

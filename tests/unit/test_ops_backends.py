@@ -88,6 +88,15 @@ def on_host(fakes, monkeypatch):  # noqa: F811
         yield
 
 
+def test_cudnn_gets_rows_without_our_padding(on_host):
+    (point,) = sweep_points("softmax", None, dict(rows=5, channels=91), Settings())
+    model, backend = OperatorModel.of(point), ops.BACKENDS["cudnn"].open()
+    assert model.launch.inputs[0].pitch == 96
+    run = backend.load(None, model, Settings())
+    assert Judge(model, "fp16", Method(device="cpu")).verdict(run, "fp32")["status"] == "ok"
+    assert run([torch.zeros(5, 91)])[0].is_contiguous()
+
+
 @pytest.mark.parametrize("op", ["conv2d", "linear", "softmax", "max_pool2d"])
 def test_each_backend_passes_the_check(on_host, op):
     sizes = {"conv2d": dict(batch=1, size=5, channels=8, filters=16, k=3), "linear": dict(m=4, n=8, k=16)}

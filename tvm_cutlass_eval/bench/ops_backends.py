@@ -147,8 +147,11 @@ def _program_runner(model: OperatorModel, calls: Sequence[Call]) -> Runner:
 
 
 def _plain_runner(model: OperatorModel) -> Runner:
-    operator = PlainOperator(model.launch)
-    _, (x, y) = model.memory(_DEVICE)
+    operator, dtype = PlainOperator(model.launch), getattr(torch, model.operator.dtype)
+    x, y = (
+        torch.zeros(view.shape, dtype=dtype, device=_DEVICE)
+        for view in (*model.launch.inputs, *model.launch.outputs)
+    )
 
     def call() -> Tensor:
         operator.enqueue(torch.cuda.current_stream().cuda_stream, [x.data_ptr(), y.data_ptr()])

@@ -15,10 +15,12 @@ POOLING_MAX, SOFTMAX_ACCURATE, SOFTMAX_MODE_INSTANCE = 0, 1, 0
 
 
 class PlainOperator:
-    """A launch that is a max pool, or else a softmax over rows."""
+    """A max pool, or else a softmax, on dense tensors: cuDNN's softmax is wrong on padded rows."""
 
     def __init__(self, launch: Launch) -> None:
-        self._tensors = [self._tensor(view) for view in (*launch.inputs, *launch.outputs)]
+        self._tensors = [
+            self._tensor(View.dense(view.buffer, view.shape)) for view in (*launch.inputs, *launch.outputs)
+        ]
         self._function = "SoftmaxForward"
         self._options: tuple[Any, ...] = (SOFTMAX_ACCURATE, SOFTMAX_MODE_INSTANCE)
         if isinstance(pool := launch.workload, Pool2d):
