@@ -1,0 +1,22 @@
+"""Kernels that the small network of test_build.py does not reach."""
+
+import pytest
+
+from tests.kernel_cases import OTHERS, broadcast_attention
+from tvm_cutlass_eval.kernels import catalogue
+from tvm_cutlass_eval.kernels.cache import compile_all
+from tvm_cutlass_eval.target import resolve_target
+from tvm_cutlass_eval.tuning.examples import example_launch
+
+
+@pytest.mark.parametrize(("arch", "attention"), [("sm_90a", "hopper_attention"), ("sm_86", "attention")])
+def test_a_transformers_kernels_compile(arch, attention):
+    target = resolve_target(arch)
+    launches = [
+        next(broadcast_attention()),
+        *(example_launch(OTHERS[name]) for name in ("softmax", "layer norm")),
+    ]
+    calls = [catalogue.bind(each, catalogue.candidates(each, target)[0], target)[0] for each in launches]
+    assert [call.entry for call in calls] == [attention, "softmax", "layer_norm"]
+    cubins = compile_all(call.binary for call in calls)
+    assert all(call.entry.encode() in cubins[call.binary].read_bytes() for call in calls)
