@@ -1,11 +1,13 @@
-"""Holds JSON data to a type annotation, and builds the dataclasses that it names."""
+"""Builds the values that a type annotation names from JSON data, and has huggingface_hub validate them."""
 
 import functools
 from collections.abc import Callable
 from dataclasses import is_dataclass
 from numbers import Real
-from types import UnionType
-from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
+from types import SimpleNamespace, UnionType
+from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
+
+Build = Callable[[Any, dict[str, Any]], Any]  # makes a dataclass from an object
 
 
 class Misfit(ValueError):
@@ -24,30 +26,45 @@ def _dataclass_from(kind: type, data: dict[str, Any]) -> Any:
     return kind(**{key: conformed(known[key], value) for key, value in data.items() if key in known})
 
 
-def conformed(kind: Any, data: Any, build: Callable[[Any, dict[str, Any]], Any] = _dataclass_from) -> Any:
-    """`build` makes a dataclass from an object. A function among an annotation's extras is a condition."""
+def conformed(kind: Any, data: Any, build: Build = _dataclass_from) -> Any:
+    """A function among an annotation's extras is a condition on a number."""
+    # It imports an HTTP client, which --help should not wait for.
+    from huggingface_hub.dataclasses import type_validator
+
+    value = _built(kind, data, build)
+    try:
+        type_validator("value", value, _without_extras(kind))
+    except TypeError:
+        raise Misfit from None
+    return value
+
+
+@functools.cache
+def _without_extras(kind: Any) -> Any:
+    """The validator does not know `Annotated`."""
+    return get_type_hints(SimpleNamespace(__annotations__={"value": kind}))["value"]
+
+
+def _built(kind: Any, data: Any, build: Build) -> Any:
+    """Makes the records, tuples and kinds of number that JSON lacks. Other data is left to the validator."""
     origin, parts = get_origin(kind), get_args(kind)
     if origin is Annotated:
-        value = conformed(parts[0], data, build)
-        if all(holds(value) for holds in parts[1:] if callable(holds)):
-            return value
+        data = _built(parts[0], data, build)
+        if isinstance(data, Real) and not all(holds(data) for holds in parts[1:] if callable(holds)):
+            raise Misfit
     elif origin in (Union, UnionType):
-        for part in sorted(parts, key=lambda part: part is not type(data)):
-            try:
-                return conformed(part, data, build)
-            except Misfit:
-                continue
+        for part in parts:
+            data = data if type(data) in parts else _built(part, data, build)
     elif origin in (list, tuple) and isinstance(data, list | tuple):
         kinds = parts if origin is tuple and ... not in parts else parts[:1] * len(data)
         if len(kinds) == len(data):
-            return origin(conformed(each, item, build) for each, item in zip(kinds, data, strict=True))
+            return origin(_built(each, item, build) for each, item in zip(kinds, data, strict=True))
     elif origin is dict and isinstance(data, dict):
-        return {key: conformed(parts[1], item, build) for key, item in data.items()}
+        return {key: _built(parts[1], item, build) for key, item in data.items()}
     elif is_dataclass(kind) and isinstance(data, dict):
         return build(kind, data)
-    elif kind in (int, float):
-        if isinstance(data, Real) and not isinstance(data, bool) and (kind is float or data % 1 == 0):
-            return kind(data)
-    elif kind is Any or (data in parts if origin is Literal else not origin and isinstance(data, kind)):
-        return data
-    raise Misfit
+    elif kind in (int, float) and isinstance(data, Real):
+        if isinstance(data, bool):  # older releases of the validator take it for an int
+            raise Misfit
+        return kind(data) if kind is float or data % 1 == 0 else data
+    return data

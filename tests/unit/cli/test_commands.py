@@ -157,7 +157,7 @@ def test_help_imports_nothing_heavy():
         "import contextlib, sys; from tvm_cutlass_eval import cli\n"
         "for words in [[], *([name] for name in cli.COMMANDS)]:\n"
         "    with contextlib.suppress(SystemExit): cli.main([*words, '--help'])\n"
-        "sys.exit(sorted({'torch', 'tvm', 'numpy'} & sys.modules.keys()) or 0)"
+        "sys.exit(sorted({'torch', 'tvm', 'numpy', 'huggingface_hub'} & sys.modules.keys()) or 0)"
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=ROOT)
     assert (done.returncode, done.stderr) == (0, "")
