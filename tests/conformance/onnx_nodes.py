@@ -20,7 +20,6 @@ import onnx
 import torch
 from onnx import numpy_helper
 from onnx.backend.test.loader import load_model_tests
-from onnx.reference import ReferenceEvaluator
 
 from tests.support.onnx_helpers import load
 from tvm_cutlass_eval import compiler
@@ -29,7 +28,7 @@ from tvm_cutlass_eval.errors import InputError, describe
 from tvm_cutlass_eval.settings import Settings
 
 SETTINGS = Settings(dtype="fp32", arch="sm_90")
-VERDICTS = ("right", "refused", "disputed", "need fp64", "wrong", "crashed")
+VERDICTS = ("right", "refused", "disputed", "wrong", "crashed")
 FAULTS = ("wrong", "crashed")
 
 # The suite feeds every operand at run time. A static graph needs these as constants.
@@ -97,19 +96,7 @@ def run_case(cases, name, constant_weights=False, cuda=False):
     if dispute and outcome.verdict == "wrong":
         runtime = [output.numpy() for output in model.reference(tensors, "cpu")]
         return Outcome("disputed", dispute) if _judge(case, outputs, runtime).verdict == "right" else outcome
-    if outcome.verdict == "wrong" and _is_right_for_fp32_inputs(case, inputs, outputs):
-        return Outcome("need fp64", "fp32 cannot hold its inputs closely enough")
     return outcome
-
-
-def _is_right_for_fp32_inputs(case, inputs, outputs):
-    """Of a case in fp64: whether the standard gives our outputs, once the inputs are rounded as ours are."""
-    rounded = {name: x.astype("f4").astype("f8") for name, x in inputs.items() if x.dtype == np.float64}
-    if not rounded:
-        return False
-    with np.errstate(all="ignore"):
-        expected = ReferenceEvaluator(case.model).run(None, inputs | rounded)
-    return _judge(case, outputs, expected).verdict == "right"
 
 
 def _array(value):

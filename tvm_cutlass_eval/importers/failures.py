@@ -22,6 +22,14 @@ class Unsupported(Exception):
     """A form of a known operator that cannot be imported. The importer adds which node has it."""
 
 
+def pole_in_float64(pole: str, remedy: str = "cast it to float32 in the model") -> Unsupported:
+    """For a function that is infinite at a number other than 0, which rounding its input can reach."""
+    return Unsupported(
+        f"its input is float64, which is computed in float32, where a value near {pole} would round to it "
+        f"and give infinity; {remedy} if that precision is enough"
+    )
+
+
 @contextmanager
 def blaming(what: str, remedy: str = "") -> Iterator[None]:
     try:

@@ -127,7 +127,8 @@ def input_spec(name: str, shape: Sequence[int], dtype: torch.dtype) -> InputSpec
         raise InputError(
             f"Input {name!r} is {'complex' if dtype.is_complex else 'empty'}, which is not supported."
         )
-    return InputSpec(name, tuple(shape), "float32" if dtype.is_floating_point else str(dtype).split(".")[1])
+    ours = "float32" if dtype.is_floating_point else str(dtype).split(".")[1]
+    return InputSpec(name, tuple(shape), ours, was_float64=dtype == torch.float64)
 
 
 def flatten_outputs(outputs: Any) -> Tensors:

@@ -21,7 +21,8 @@ IR_VERSION = 10  # every ONNX Runtime that knows opset 23 reads this one
 SMALL_TENSOR = 256
 
 _OTHER_FLOATS = (TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE)
-_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "precision", "softmax_precision")
+_RESULT_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
+_TYPE_ATTRIBUTES = (*_RESULT_TYPE_ATTRIBUTES, "precision", "softmax_precision")
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -32,6 +33,7 @@ class OnnxFile:
     proto: onnx.ModelProto
     weights: dict[str, np.ndarray]
     opset: int
+    doubles: frozenset[str] = frozenset()  # the inputs, constants and casts that were fp64
 
 
 def read_onnx(path: Path) -> OnnxFile:
@@ -40,6 +42,7 @@ def read_onnx(path: Path) -> OnnxFile:
     check_graph_size(_inlined_size(proto, path))
     for tensor in proto.graph.initializer:
         check_tensor_size(tensor.name, tuple(tensor.dims))
+    doubles = _declared_doubles(proto.graph)  # before the weights leave it
     weights = _take_weights(proto.graph, path)
     # Parsing a copy frees the memory that the weights held in the first message.
     proto = onnx.load_model_from_string(proto.SerializeToString())
@@ -47,8 +50,9 @@ def read_onnx(path: Path) -> OnnxFile:
     if proto.functions:
         proto = _inline_functions(proto, path)
     for graph in _graphs(proto.graph):
+        doubles |= _declared_doubles(graph)
         widen(graph, path)
-    return OnnxFile(proto, weights, opset)
+    return OnnxFile(proto, weights, opset, doubles)
 
 
 def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
@@ -124,6 +128,18 @@ def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
     for node in graph.node:
         for inner in subgraphs(node):
             yield from _graphs(inner)
+
+
+def _declared_doubles(graph: onnx.GraphProto) -> frozenset[str]:
+    types = [(value.name, value.type.tensor_type.elem_type) for value in graph.input]
+    types += [(tensor.name, tensor.data_type) for tensor in graph.initializer]
+    types += [
+        (name, attribute.i if attribute.name in _RESULT_TYPE_ATTRIBUTES else attribute.t.data_type)
+        for node in graph.node
+        for attribute in node.attribute
+        for name in node.output[:1]
+    ]
+    return frozenset(name for name, each in types if each == TensorProto.DOUBLE)
 
 
 def widen(graph: onnx.GraphProto, path: Path) -> None:

@@ -42,6 +42,7 @@ class StaticGraph:
     nodes: list[onnx.NodeProto] = field(default_factory=list)
     constants: dict[str, np.ndarray] = field(default_factory=dict)
     types: dict[str, onnx.TypeProto] = field(default_factory=dict)
+    doubles: set[str] = field(default_factory=set)  # fp64 in the file, and fp32 in `types`
 
     def shape(self, name: str) -> tuple[int, ...] | None:
         """None if it depends on the inputs' values."""
@@ -99,6 +100,8 @@ class _Folder:
         inputs = file.proto.graph.input
         self.graph = StaticGraph(file.opset, [value.name for value in inputs])
         self.graph.types = {value.name: value.type for value in inputs}
+        self.declared_doubles = file.doubles
+        self.graph.doubles = set(file.doubles.intersection(self.graph.inputs))
         self.constants = Constants(functools.partial(_evaluate, NodeEvaluator(file.opset)))
         # From the file's names to ours. They differ past an Identity, and where two branches reuse a name.
         self.names = {"": "", **{name: name for name in self.graph.inputs}}
@@ -124,6 +127,8 @@ class _Folder:
         ours = f"{name}#{len(self.graph.types)}" if name in self.graph.types else name
         self.names[name] = ours
         self.graph.types[ours] = value_type
+        if name in self.declared_doubles:
+            self.graph.doubles.add(ours)
         return ours
 
     def _add_constant(self, name: str, value: np.ndarray) -> None:
@@ -135,6 +140,7 @@ class _Folder:
         node = onnx.NodeProto()
         node.CopyFrom(original)
         node.input[:] = self._look_up(original.input)
+        doubles = self._double_outputs(node)
         if not is_standard(node, self.graph.opset) or (subgraphs(node) and not self._is_decided(node)):
             # It stays, with no types, for `check_operators` to name along with any others.
             self._define_outputs(node, {})
@@ -153,7 +159,24 @@ class _Folder:
         else:
             node.domain = ""
             self._add_operator(node)
+        self.graph.doubles.update(self.names[name] for name in doubles if name in self.names)
         check_graph_size(len(self.graph.nodes))
+
+    def _double_outputs(self, node: onnx.NodeProto) -> list[str]:
+        """Those that the operator's schema gives the type of an input that is fp64 in the file."""
+        places = [at for at, name in enumerate(node.input) if name in self.graph.doubles]
+        if not places or not is_standard(node, self.graph.opset):
+            return []
+        if "Sequence" in node.op_type:  # a schema does not tie a sequence's type to its members'
+            return list(node.output)
+        schema = onnx.defs.get_schema(node.op_type, self.graph.opset)
+        # The last parameter may be variadic.
+        types = {each.type_str for at in places for each in schema.inputs[: at + 1][-1:]}
+        return [
+            name
+            for at, name in enumerate(node.output)
+            if name and schema.outputs[: at + 1][-1].type_str in types
+        ]
 
     def _is_decided(self, node: onnx.NodeProto) -> bool:
         return node.op_type == "If" and node.input[0] in self.constants

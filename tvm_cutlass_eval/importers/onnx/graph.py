@@ -8,7 +8,7 @@ import tvm
 from tvm import relax
 
 from tvm_cutlass_eval.errors import InputError
-from tvm_cutlass_eval.importers.failures import Unsupported
+from tvm_cutlass_eval.importers.failures import Unsupported, pole_in_float64
 from tvm_cutlass_eval.importers.onnx import (
     attention,
     indexed,
@@ -69,11 +69,16 @@ def _parameter(graph: StaticGraph, index: int) -> relax.Var:
 def _convert_nodes(
     graph: StaticGraph, values: dict[str, Value], builder: relax.BlockBuilder
 ) -> list[relax.Expr]:
+    # No rounding takes an exponential to -1.
+    doubles = graph.doubles.difference(each.output[0] for each in graph.nodes if each.op_type == "Exp")
     for proto in graph.nodes:
         node = OnnxNode(proto, [values.get(name) for name in proto.input], graph.opset, builder)
         try:
             if proto.op_type in DEFINED_BY_OTHERS:
                 raise Unsupported("the types of its inputs are not known")
+            # Atanh and Tan have such poles too, but files that have them in float64 must keep importing.
+            if proto.op_type == "Log1p" and proto.input[0] in doubles:
+                raise pole_in_float64("-1")
             converted = CONVERTERS[proto.op_type](node)
             results = converted if isinstance(converted, tuple) else (converted,)
             if any(proto.output[len(results) :]):

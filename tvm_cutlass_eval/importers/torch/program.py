@@ -22,7 +22,7 @@ from torch.utils._pytree import tree_leaves
 from tvm import relax
 
 from tvm_cutlass_eval.errors import InputError
-from tvm_cutlass_eval.importers.failures import Unsupported, blaming, quietly
+from tvm_cutlass_eval.importers.failures import Unsupported, blaming, pole_in_float64, quietly
 from tvm_cutlass_eval.importers.input_spec import InputSpec
 from tvm_cutlass_eval.importers.limits import check_graph_size, check_tensor_size
 from tvm_cutlass_eval.importers.torch import (
@@ -52,6 +52,7 @@ _FAMILIES = (
 CONVERTERS = {name: converter for family in _FAMILIES for name, converter in family.CONVERTERS.items()}
 _KNOWN = CONVERTERS.keys() | SHAPE_ONLY
 _EVENLY_SPACED = ("linspace", "logspace")
+_POLES = {"atanh": "-1 or 1", "log1p": "-1"}
 _CHANGED_STATE = {OutputKind.BUFFER_MUTATION: "buffer", OutputKind.PARAMETER_MUTATION: "parameter"}
 
 
@@ -103,28 +104,58 @@ def _no_stack_traces() -> Iterator[None]:
 
 def import_program(program: ExportedProgram, inputs: Sequence[InputSpec]) -> tvm.IRModule:
     parameters = [relax.Var(spec.name, relax.TensorType(spec.shape, spec.dtype)) for spec in inputs]
+    doubles = [each for each, spec in zip(parameters, inputs, strict=True) if spec.was_float64]
     with torch.no_grad():
-        return build_main(parameters, lambda blocks: _convert(program, parameters, AtenContext(blocks)))
+        return build_main(
+            parameters, lambda blocks: _convert(program, parameters, doubles, AtenContext(blocks))
+        )
 
 
 def _convert(
-    program: ExportedProgram, parameters: Sequence[relax.Var], context: AtenContext
+    program: ExportedProgram,
+    parameters: Sequence[relax.Var],
+    doubles: Sequence[relax.Var],
+    context: AtenContext,
 ) -> list[relax.Expr]:
     values, owners = _placeholders(program, parameters)
     outputs = _outputs(program)
     operators = _operators_behind(outputs, program)
     _check_operators(operators, [node for node, value in values.items() if not _is_constant(value)])
+    narrowed = {node for node, value in values.items() if any(value is each for each in doubles)}
     for node in operators:
+        if narrowed.intersection(node.all_input_nodes) and _gives_floats(node):
+            narrowed.add(node)
         owner = next((owners[each] for each in node.all_input_nodes if each in owners), "")
         context.layer, context.result = owner or _module_path(node), node.meta.get("val")
         context.first = next((each.meta.get("val") for each in node.all_input_nodes), None)
         try:
             values[node] = _evaluate(node, context, values)
+            if not _is_constant(values[node]):
+                _check_pole(node, node in narrowed)
         except Unsupported as problem:
             raise InputError(f"Cannot import {_described(node)}: {problem}.") from None
         if owner and _is_constant(values[node]):
             owners[node] = owner
     return [context.tensor(values[node]) for node in outputs]
+
+
+def _check_pole(node: Node, is_narrowed: bool) -> None:
+    """`is_narrowed`: it reads a float64 input. That is traced as fp32, which also hides casts to fp32."""
+    name = operator_name(node.target)
+    if name not in _POLES:
+        return
+    operand = node.all_input_nodes[0]
+    if name == "log1p" and operator_name(operand.target) in ("exp", "exp2"):  # softplus, logaddexp
+        return
+    if is_narrowed:
+        raise pole_in_float64(_POLES[name], "give the model float32 inputs")
+    if operand.meta["val"].dtype == torch.float64:
+        raise pole_in_float64(_POLES[name])
+
+
+def _gives_floats(node: Node) -> bool:
+    results = tree_leaves(node.meta.get("val"))
+    return any(isinstance(each, torch.Tensor) and each.is_floating_point() for each in results)
 
 
 def _check_operators(operators: Sequence[Node], inputs: Sequence[Node]) -> None:

@@ -177,6 +177,33 @@ def test_what_cannot_be_imported_is_named(function, message, capfd):
     assert capfd.readouterr().err == ""
 
 
+@pytest.mark.parametrize(
+    ("function", "name"),
+    [
+        (torch.log1p, "log1p"),
+        (torch.atanh, "atanh"),
+        (torch.arctanh, "atanh"),
+        (lambda x: (x * 2).log1p_(), "log1p"),
+        (lambda x: torch.special.xlog1py(2, x), "log1p"),
+    ],
+)
+def test_a_pole_that_rounding_can_reach_is_refused_in_float64(function, name):
+    x = torch.rand(2, 4)
+    with pytest.raises(InputError, match=f"aten.{name}.*float64.*cast it to float32"):
+        wrap_module(Net(lambda net, x: function(x.double())), x).to_relax()
+    with pytest.raises(InputError, match=f"aten.{name}.*float64.*float32 inputs"):
+        wrap_module(Net(lambda net, x: function(x.chunk(2)[0])), x.double()).to_relax()
+    assert_equals_pytorch(Net(lambda net, x: function(x.double().float())), x)
+
+
+def test_float64_away_from_such_a_pole_is_imported():
+    def forward(net, x, y):
+        constant = torch.full((3,), 1e-12 - 1, dtype=torch.float64).log1p()
+        return F.softplus(x), F.mish(x), x.logaddexp(-x), x.logaddexp2(-x), (y * (x > 0)).log1p() + constant
+
+    wrap_module(Net(forward), (torch.rand(3).double(), torch.rand(3))).to_relax()
+
+
 def test_an_operator_with_a_side_effect_may_work_on_constants():
     def forward(net, x):
         x = x.clone()
