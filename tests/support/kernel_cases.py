@@ -2,10 +2,13 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from tvm_cutlass_eval.ir.activations import ACTIVATIONS
 from tvm_cutlass_eval.kernels import catalogue
 from tvm_cutlass_eval.plan import workload as w
 from tvm_cutlass_eval.plan.plan import Buffer, Launch, View
+from tvm_cutlass_eval.plan.stem import split_stem
 from tvm_cutlass_eval.tuning.examples import example_launch
 
 FULL = w.Epilogue(("bias", "add", "relu"))
@@ -77,11 +80,39 @@ def excited(size, channels, squeezed, **rest):
     return w.Pair(first=first, second=second, dtype=first.dtype)
 
 
+def chained(first, *others):
+    for second in others:
+        first = w.Pair(first=first, second=second, dtype=first.dtype)
+    return first
+
+
+def inverted(size, channels, squeezed=0, first=BIASED, dtype="float16", **rest):
+    expansion = conv(size, channels, kernel=1, batch=3, epilogue=first, dtype=dtype)
+    second = depthwise(size, channels[1], batch=3, dtype=dtype, **({"epilogue": BIASED} | rest))
+    pixels = second.out_size[0] * second.out_size[1]
+    gate = squeeze_excite(pixels, channels[1], squeezed, "silu", "sigmoid", dtype=dtype)
+    return chained(expansion, second, *[gate] * bool(squeezed))
+
+
+def whole_stem(size, channels, kernel, window=(), epilogue=BIASED, **rest):
+    """`window` is the pool's side, stride and padding. Its last window may overhang."""
+    strided = conv(size, channels, kernel, stride=2, epilogue=epilogue, **rest)
+    gather, dense, _ = split_stem(strided, np.zeros((channels[1], kernel, kernel, channels[0])))
+    if not window:
+        return chained(gather, dense)
+    side, stride, padding = window
+    out_size = tuple(-(-(each + padding - side) // stride) + 1 for each in dense.out_size)
+    sizes = {"batch": dense.batch, "size": dense.out_size, "channels": channels[1], "dtype": dense.dtype}
+    return chained(gather, dense, replace(pool("max", out_size, *window), **sizes))
+
+
 # Every candidate runs these.
 EVERY_KERNEL = {
     "back to back": back_to_back(40_001, (64, 256, 61)),
     "wide back to back": back_to_back(20_001, (128, 512, 256)),
     "excited": excited((13, 15), 1048, 43),
+    "inverted block": inverted((13, 15), (72, 200), 43),
+    "pooled stem": whole_stem((301, 277), (3, 64), 7, (3, 2, 1), batch=7),
     "overhanging tile": w.Matmul(m=100, n=256, k=256, epilogue=FULL, **HALF),
     "many turns": w.Matmul(m=70_001, n=255, k=72, epilogue=FULL, **HALF),
     "large linear": w.Matmul(m=2001, n=1001, k=1590, epilogue=w.Epilogue(("bias", "add")), **HALF),
@@ -96,6 +127,7 @@ EVERY_KERNEL = {
     "depthwise": depthwise((15, 13), 140),
     "attention": attention(100, 333, 32),
     "many heads": replace(attention(600, 70, 32), batch=8, heads=8),
+    "blocks that stay": replace(attention(700, 530, 64), batch=7, heads=11),
 }
 
 # A few candidates of each kind run these.
@@ -138,6 +170,13 @@ OTHERS = {
     "fp16 sums": conv((14, 14), (72, 100), accumulate="float16"),
     "perceptron": back_to_back(999, (90, 384, 96), BIASED, FULL, keeps_first=False, dtype="bfloat16"),
     "excited, stride 2": excited((41, 37), 72, 24, stride=2, epilogue=w.Epilogue(), dtype="float32"),
+    "inverted, stride 2": inverted((61, 47), (16, 70), stride=2, first=w.Epilogue(("relu",))),
+    "inverted and dilated": inverted((19, 33), (40, 120), 30, kernel=5, dilation=2, dtype="bfloat16"),
+    "deep inverted block": inverted((7, 6), (504, 1000), 130, epilogue=w.Epilogue()),
+    "inverted, padded on two sides": inverted((10, 12), (24, 24), stride=2, padding=(0, 0, 1, 1)),
+    "narrow stem": whole_stem((45, 51), (3, 21), 3, epilogue=w.Epilogue()),
+    "wide stem": whole_stem((40, 38), (4, 100), 6, (2, 2, 0), dtype="bfloat16"),
+    "grey stem": whole_stem((9, 150), (1, 40), 5, (3, 1, 1), w.Epilogue(("bias", "leaky_relu"), slope=0.1)),
     "batched": w.BatchMatmul(batch=5, m=77, n=50, k=45, **HALF),
     "depthwise stride 2": depthwise((31, 33), 21, stride=2, epilogue=BIASED),
     "depthwise dilated": depthwise((17, 19), 72, kernel=5, dilation=2),
@@ -149,6 +188,8 @@ OTHERS = {
     "attention in three slabs": attention(1, 50, 80, masked=True),
     "narrow attention": replace(attention(70, 9, 8), scale=-0.3),
     "grouped queries": replace(attention(130, 200, 64, causal=True), heads=6, head_group=3),
+    "attention whose peaks grow": replace(attention(150, 900, 64), scale=2.0),
+    "masked attention whose peaks grow": replace(attention(70, 400, 32, masked=True), scale=30.0),
     "fp32 mask": attention(65, 129, 64, masked=True, mask_is_fp32=True),
     "fp32 attention": attention(33, 70, 128, masked=True, dtype="float32"),
     "max pool": pool("max", (7, 5), 3, 2, 1),

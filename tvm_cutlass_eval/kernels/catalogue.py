@@ -12,8 +12,10 @@ from tvm_cutlass_eval.kernels.family import AMPERE, HOPPER, Family
 from tvm_cutlass_eval.kernels.generated import declaration as generated
 from tvm_cutlass_eval.kernels.hopper import attention as hopper_attention
 from tvm_cutlass_eval.kernels.hopper import conv as hopper_conv
+from tvm_cutlass_eval.kernels.hopper import expansion as hopper_expansion
 from tvm_cutlass_eval.kernels.hopper import gemm as hopper_gemm
 from tvm_cutlass_eval.kernels.hopper import pair as hopper_pair
+from tvm_cutlass_eval.kernels.hopper import stem as hopper_stem
 from tvm_cutlass_eval.kernels.simt import (
     copy,
     depthwise,
@@ -45,6 +47,8 @@ FAMILIES = (
     hopper_attention.FAMILY,
     ampere_attention.FAMILY,
     hopper_pair.FAMILY,
+    hopper_stem.FAMILY,
+    hopper_expansion.FAMILY,
     depthwise_excite.FAMILY,
     excite.FAMILY,
     global_pool.FAMILY,
@@ -86,8 +90,8 @@ def supports(kernel: Kernel, launch: Launch, target: Target, family: str = "auto
 def bind(launch: Launch, kernel: Kernel, target: Target) -> tuple[Call, ...]:
     family = _BY_NAME[kernel.family]
     calls = family.bind(launch.workload, launch, kernel, target)
-    if family.reversible and isinstance(calls[0], KernelCall):
-        return replace(calls[0], reversible=True), *calls[1:]
+    if (family.reversible or family.prefetches) and isinstance(calls[0], KernelCall):
+        return replace(calls[0], reversible=family.reversible, prefetches=family.prefetches), *calls[1:]
     return calls
 
 

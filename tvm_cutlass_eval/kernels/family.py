@@ -37,6 +37,7 @@ class Family:
 
     run_time: tuple[str, ...] = ()  # the parameters that need no binary of their own
     reversible: bool = False  # its first call has a `backwards` argument, for neighbours.py
+    prefetches: bool = False  # ... or an `upcoming` one
     exclusive: bool = True  # where it has a candidate, the families after it are not asked
 
     def runs_on(self, capability: int) -> bool:

@@ -17,7 +17,9 @@ def pair_launches(plan: Plan, has_kernel: Callable[[Pair], bool]) -> Plan:
     """`plan` is not scheduled yet."""
     launches = list(plan.launches)
     uses = Counter(view.buffer for launch in launches for view in (*launch.inputs, *launch.outputs))
-    for index, first in enumerate(launches):
+
+    def takes_a_follower(index: int) -> bool:
+        first = launches[index]
         for later in range(index + 1, min(index + 1 + _REACH, len(launches))):
             second, middle = launches[later], first.outputs[0]
             if not _can_follow_at_once(first, launches[index + 1 : later], second):
@@ -28,7 +30,12 @@ def pair_launches(plan: Plan, has_kernel: Callable[[Pair], bool]) -> Plan:
             )
             if has_kernel(pair):
                 launches[index] = joined(pair, first, launches.pop(later))
-                break
+                return True
+        return False
+
+    index = 0
+    while index < len(launches):
+        index += not takes_a_follower(index)
     return replace(plan, launches=tuple(launches))
 
 
@@ -49,6 +56,14 @@ def halves(launch: Launch) -> tuple[Launch, Launch]:
         Launch(pair.first, launch.inputs[:count], (middle,)),
         Launch(pair.second, (read, *launch.inputs[count:]), launch.outputs[:1]),
     )
+
+
+def members(launch: Launch) -> list[Launch]:
+    """The launches of all that a pair joins."""
+    if not isinstance(launch.workload, Pair):
+        return [launch]
+    first, second = halves(launch)
+    return [*members(first), second]
 
 
 def _can_follow_at_once(first: Launch, between: list[Launch], second: Launch) -> bool:

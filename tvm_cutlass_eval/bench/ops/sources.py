@@ -76,7 +76,7 @@ def _workloads(request: ModelRequest, settings: Settings) -> tuple[list[w.Worklo
 def _unpaired(workloads: Iterable[w.Workload]) -> Iterator[w.Workload]:
     for workload in workloads:
         if isinstance(workload, w.Pair):
-            yield from (workload.first, workload.second)
+            yield from workload.members
         else:
             yield workload.layer if isinstance(workload, w.NormedMatmul) else workload
 

@@ -1,19 +1,25 @@
 // Attention for Hopper in 16-bit types, from CuTe's TMA and wgmma atoms. HEAD is the head size rounded up
 // to 32.
 //
-// A warpgroup owns 64 queries, and the block's warpgroups share a ring of keys and values. Each computes one
-// tile's softmax while the tensor cores weigh the values of the tile before. One of their threads fetches,
-// since a warp for that alone would cost the others a quarter of their registers.
+// A warpgroup owns 64 queries, and the block's warpgroups share a ring of keys and values. While one computes a
+// tile's softmax, another has the tensor cores. One of their threads fetches, since a warp for that alone
+// would cost the others a quarter of their registers. Where every run of queries sees the same number of tiles,
+// a block may stay for several, and the ring runs on from one into the next.
 #include "attention.cuh"
 #include "hopper/pipeline.cuh"
 #include "hopper/wgmma.cuh"
+
+using cutlass::arch::NamedBarrier;
 
 struct Arguments {
   TensorMap q;
   TensorMap k;
   TensorMap v;
   Problem problem;
-  int stages;
+  int works;  // runs of a block's queries
+  Divisor key_tiles;
+  Divisor stages;
+  int ring_offset;
   int control_offset;
 };
 
@@ -22,6 +28,7 @@ constexpr int HEAD_BYTES = HEAD * sizeof(Element);
 constexpr int ROW_BYTES = HEAD_BYTES % K_BLOCK_BYTES ? K_BLOCK_BYTES / 2 : K_BLOCK_BYTES;
 constexpr int SLABS = HEAD_BYTES / ROW_BYTES;
 constexpr int SLAB_COLUMNS = ROW_BYTES / sizeof(Element);
+constexpr int QUERIES = WGMMA_M * WARPGROUPS;
 constexpr int QUERY_BYTES = WGMMA_M * HEAD_BYTES;
 constexpr int KEY_BYTES = KEYS * HEAD_BYTES;
 constexpr int STAGE_BYTES = 2 * KEY_BYTES;  // keys, then values
@@ -33,9 +40,8 @@ constexpr int REFILL_LAG = 2;  // in tiles, so that the producer seldom waits fo
 static_assert(!IS_FLOAT, "wgmma transposes only 16-bit values");
 static_assert(HEAD_BYTES % ROW_BYTES == 0, "a head is whole slabs");
 static_assert(KEYS <= TMA_MAX_BOX, "one copy fetches a slab");
-static_assert(WARPGROUPS <= MAX_STAGES, "each warpgroup's queries are a stage");
 
-enum AttentionOperand { KEYS_AND_VALUES, QUERIES };
+enum AttentionOperand { KEYS_AND_VALUES };  // the queries come with their first tile
 
 // What follows the stages in shared memory.
 struct Control {
@@ -61,108 +67,157 @@ INLINE void score(Scores& scores, uint64_t queries, uint64_t keys) {
                 advanced(queries, units(slab * WGMMA_M * ROW_BYTES + column)),
                 advanced(keys, units(slab * KEYS * ROW_BYTES + column)));
   }
-  cute::warpgroup_commit_batch();
 }
 
 // Starts sums += weights @ values. Here the reduction runs down the tile's rows.
-INLINE void weigh_values(Sums& sums, const uint32_t (&weights)[KEYS / MMA_K][FRAGMENT], uint64_t values) {
+INLINE void weigh_values(Sums& sums, const Weights& weights, uint64_t values) {
   UNROLL for (int step = 0; step < KEYS / MMA_K; ++step) {
     const uint32_t* words = weights[step];
     wgmma<HEAD, gmma::Major::MN>(sums, ACCUMULATE, words[0], words[1], words[2], words[3],
                                  advanced(values, step * units(MMA_K * ROW_BYTES)));
   }
-  cute::warpgroup_commit_batch();
 }
+
+INLINE Control& control_of(const Arguments& args) { return *shared_at<Control>(args.control_offset); }
+
+// A block's works take turns at two places for their queries.
+INLINE int query_offset(int turn, int warpgroup) { return (turn % 2 * WARPGROUPS + warpgroup) * QUERY_BYTES; }
+
+// `step` counts the tiles of all the block's works. One thread calls it.
+INLINE void fetch_tile(const Arguments& args, int step, int tiles, int busy_warpgroups) {
+  const auto [turn, tile] = divmod(step, args.key_tiles);
+  const int work = blockIdx.x + turn * gridDim.x;
+  if (work >= args.works || tile >= tiles) return;
+  const QueryBlock block(args.problem, QUERIES, work);
+  const auto [lap, stage] = divmod(step, args.stages);
+  auto& pipelines = control_of(args).pipelines;
+  if (lap > 0) pipelines.producer_acquire(KEYS_AND_VALUES, {stage, lap % 2});
+  const int query_parts = tile == 0 ? busy_warpgroups : 0;
+  uint64_t* full = pipelines.producer_expect(KEYS_AND_VALUES, stage, STAGE_BYTES + query_parts * QUERY_BYTES);
+  char* keys = shared + args.ring_offset + stage * STAGE_BYTES;
+  fetch_rows<KEYS>(args.k, block.batch, block.key_head, tile * KEYS, keys, full);
+  ROLLED for (int part = 0; part < query_parts; ++part) {
+    fetch_rows<WGMMA_M>(args.q, block.batch, block.head, block.first_query + WGMMA_M * part,
+                        shared + query_offset(turn, part), full);
+  }
+  fetch_rows<KEYS>(args.v, block.batch, block.key_head, tile * KEYS, keys + KEY_BYTES, full);
+}
+
+struct Consumer {
+  const Arguments& args;
+  const int warp;
+  const int tiles;  // of each work
+  const int busy_warpgroups;
+  const uint64_t ring = make_descriptor(shared + args.ring_offset, ROW_BYTES);
+  PipelineState current;
+  int step = 0;
+
+  INLINE int warpgroup() const { return warp / WARPGROUP_WARPS; }
+  INLINE uint64_t keys_of(int stage) const { return advanced(ring, stage * units(STAGE_BYTES)); }
+  INLINE uint64_t values_of(int stage) const {
+    cute::GmmaDescriptor values{advanced(keys_of(stage), units(KEY_BYTES))};
+    values.bitfield.leading_byte_offset_ = units(KEYS * ROW_BYTES);  // from slab to slab
+    return values;
+  }
+
+  INLINE bool takes_turns() const { return X_ORDERED && WARPGROUPS > 1 && busy_warpgroups == WARPGROUPS; }
+  INLINE void begin_products() const {
+    if (takes_turns()) NamedBarrier::sync(2 * WARPGROUP_THREADS, warpgroup());
+    cute::warpgroup_arrive();
+  }
+  INLINE void pass_turn() const {
+    if (takes_turns()) NamedBarrier::arrive(2 * WARPGROUP_THREADS, warpgroup() + 1 == WARPGROUPS ? 0 : warpgroup() + 1);
+  }
+  INLINE void commit_products() const {
+    cute::warpgroup_commit_batch();
+    pass_turn();
+  }
+
+  // Once for each tile, while its products run.
+  INLINE void refill() {
+    if (warp == PRODUCER_WARP && step >= REFILL_LAG && cute::elect_one_sync())
+      fetch_tile(args, step - REFILL_LAG + args.stages.value, tiles, busy_warpgroups);
+    __syncwarp();
+    ++step;
+  }
+
+  INLINE void finish_values(Sums& sums, Weights& weights, int stage) const {
+    cute::warpgroup_wait<0>();
+    fence_operands(sums, weights);
+    if (lane_index() == 0) control_of(args).pipelines.consumer_release(KEYS_AND_VALUES, stage);
+  }
+
+  INLINE void attend(const QueryBlock& block, uint64_t queries) {
+    Control& control = control_of(args);
+    OnlineSoftmax softmax{args.problem, block};
+    Scores scores;
+    Weights weights;
+    Sums sums = {};
+    int weighed;  // the stage that the weights belong to
+    control.pipelines.consumer_wait(KEYS_AND_VALUES, current);
+    begin_products();
+    score(scores, queries, keys_of(current.stage));
+    commit_products();
+    refill();
+    cute::warpgroup_wait<0>();
+    ROLLED for (int tile = 0;;) {
+      fence_operands(scores);
+      softmax.apply_masks(scores, tile * KEYS, [&](int row, int key) {
+        return MASK_IS_BY_KEY ? control.key_mask[key] : block.mask_at(args.problem, row, key);
+      });
+      softmax.exponentiate(scores, weights, sums);
+      weighed = current.stage;
+      current.advance(args.stages.value);
+      if (++tile == tiles) break;
+      control.pipelines.consumer_wait(KEYS_AND_VALUES, current);
+      fence_operands(scores, sums, weights);
+      begin_products();
+      score(scores, queries, keys_of(current.stage));
+      weigh_values(sums, weights, values_of(weighed));
+      commit_products();
+      refill();
+      finish_values(sums, weights, weighed);
+    }
+    fence_operands(sums, weights);
+    begin_products();
+    weigh_values(sums, weights, values_of(weighed));
+    commit_products();
+    finish_values(sums, weights, weighed);
+    softmax.store_output(sums);
+  }
+
+  INLINE void run() {
+    if (warpgroup() == WARPGROUPS - 1) pass_turn();
+    ROLLED for (int turn = 0, work = blockIdx.x; work < args.works; ++turn, work += gridDim.x) {
+      attend(QueryBlock(args.problem, QUERIES, work),
+             make_descriptor(shared + query_offset(turn, warpgroup()), ROW_BYTES));
+    }
+  }
+};
 
 KERNEL(hopper_attention, THREADS, MIN_BLOCKS) {
   const Problem& problem = args.problem;
-  const QueryBlock block(problem, WGMMA_M * WARPGROUPS);
-  Control& control = *shared_at<Control>(args.control_offset);
-  auto& pipelines = control.pipelines;
+  const QueryBlock first(problem, QUERIES, blockIdx.x);
+  Control& control = control_of(args);
   const int warp = warp_uniform(warp_index());
-  const int warpgroup = warp / WARPGROUP_WARPS;
-  const int tiles = (block.end_key + KEYS - 1) / KEYS;
-  const int busy_warpgroups =
-      min(WARPGROUPS, (problem.queries - block.first_query + (WGMMA_M - 1)) / WGMMA_M);
-  char* queries = shared + warpgroup * QUERY_BYTES;
-  char* ring = shared + WARPGROUPS * QUERY_BYTES;
-  auto is_producer = [&] { return warp == PRODUCER_WARP && cute::elect_one_sync(); };
-  auto fetch_keys = [&](int tile, int stage) {
-    uint64_t* full = pipelines.producer_expect(KEYS_AND_VALUES, stage, STAGE_BYTES);
-    fetch_rows<KEYS>(args.k, block.batch, block.key_head, tile * KEYS, ring + 2 * stage * KEY_BYTES, full);
-    fetch_rows<KEYS>(args.v, block.batch, block.key_head, tile * KEYS, ring + (2 * stage + 1) * KEY_BYTES, full);
-  };
-  if (is_producer()) {
+  const int tiles = (first.end_key + KEYS - 1) / KEYS;
+  const int own_queries = gridDim.x < args.works ? QUERIES : min(QUERIES, problem.queries - first.first_query);
+  const int busy_warpgroups = (own_queries + WGMMA_M - 1) / WGMMA_M;
+  if (warp == PRODUCER_WARP && cute::elect_one_sync()) {
     prefetch_tensor_map(args.k);
     prefetch_tensor_map(args.v);
   }
-  pipelines.initialize(args.q, max(args.stages, WARPGROUPS), WARPGROUP_WARPS * busy_warpgroups);
+  control.pipelines.initialize(args.q, args.stages.value, WARPGROUP_WARPS * busy_warpgroups);
   wait_and_launch_dependents();
-  if (warp % WARPGROUP_WARPS == 0 && warpgroup < busy_warpgroups && cute::elect_one_sync()) {
-    uint64_t* full = pipelines.producer_expect(QUERIES, warpgroup, QUERY_BYTES);
-    fetch_rows<WGMMA_M>(args.q, block.batch, block.head, block.first_query + WGMMA_M * warpgroup, queries,
-                        full);
+  if (cute::elect_one_sync()) {
+    ROLLED for (int step = warp; step < args.stages.value; step += THREADS / WARP_THREADS)
+      fetch_tile(args, step, tiles, busy_warpgroups);
   }
-  if (is_producer()) {
-    ROLLED for (int tile = 0; tile < min(tiles, args.stages); ++tile)
-      fetch_keys(tile, tile);
-  }
+  __syncwarp();
   if (MASK_IS_BY_KEY) {
     for (int key = threadIdx.x; key < tiles * KEYS; key += THREADS)
-      control.key_mask[key] = block.mask_at(problem, 0, key);
+      control.key_mask[key] = first.mask_at(problem, 0, key);
     __syncthreads();
   }
-  if (warpgroup >= busy_warpgroups) return;
-
-  const uint64_t query_rows = make_descriptor(queries, ROW_BYTES);
-  const uint64_t key_rows = make_descriptor(ring, ROW_BYTES);
-  cute::GmmaDescriptor value_rows{advanced(key_rows, units(KEY_BYTES))};
-  value_rows.bitfield.leading_byte_offset_ = units(KEYS * ROW_BYTES);  // from slab to slab
-
-  OnlineSoftmax softmax{problem, block};
-  Scores scores;
-  Sums sums = {};
-  // The first tile has none before it, so that product adds zeros.
-  uint32_t weights[KEYS / MMA_K][FRAGMENT] = {};
-  PipelineState current;
-  PipelineState refilled;
-  int previous_stage = 0;
-  pipelines.consumer_wait(QUERIES, {warpgroup});
-  ROLLED for (int tile = 0; tile < tiles; ++tile) {
-    pipelines.consumer_wait(KEYS_AND_VALUES, current);
-    fence_operands(scores, sums, weights);
-    cute::warpgroup_arrive();
-    score(scores, query_rows, advanced(key_rows, current.stage * units(STAGE_BYTES)));
-    weigh_values(sums, weights, advanced(value_rows, previous_stage * units(STAGE_BYTES)));
-    cute::warpgroup_wait<1>();
-    fence_operands(scores);
-    softmax.apply_masks(scores, tile * KEYS, [&](int row, int key) {
-      return MASK_IS_BY_KEY ? control.key_mask[key] : block.mask_at(problem, row, key);
-    });
-    softmax.exponentiate(scores);
-    fence_operands(scores);
-    // This branch also keeps ptxas from moving the wait below to before the softmax.
-    if (tile >= REFILL_LAG && tile - REFILL_LAG + args.stages < tiles) {
-      if (is_producer()) {
-        pipelines.producer_wait(KEYS_AND_VALUES, refilled.stage, refilled.phase);
-        fetch_keys(tile - REFILL_LAG + args.stages, refilled.stage);
-      }
-      __syncwarp();
-      refilled.advance(args.stages);
-    }
-    cute::warpgroup_wait<0>();
-    fence_operands(sums, weights);
-    if (tile >= 1 && lane_index() == 0) pipelines.consumer_release(KEYS_AND_VALUES, previous_stage);
-    softmax.rescale(sums);
-    UNROLL for (int step = 0; step < KEYS / MMA_K; ++step)
-      pack_weights(scores, step, weights[step]);
-    previous_stage = current.stage;
-    current.advance(args.stages);
-  }
-  fence_operands(sums, weights);
-  cute::warpgroup_arrive();
-  weigh_values(sums, weights, advanced(value_rows, previous_stage * units(STAGE_BYTES)));
-  cute::warpgroup_wait<0>();
-  fence_operands(sums);
-  softmax.store_output(sums);
+  if (warp < WARPGROUP_WARPS * busy_warpgroups) Consumer{args, warp, tiles, busy_warpgroups}.run();
 }

@@ -1,6 +1,6 @@
 """Fused attention by TMA and wgmma (hopper/attention.cu)."""
 
-from tvm_cutlass_eval.ir.sizes import hint, is_symbolic
+from tvm_cutlass_eval.ir.sizes import hint, is_symbolic, smaller
 from tvm_cutlass_eval.kernels.attention import block_count, problem
 from tvm_cutlass_eval.kernels.binding import ceil_div, kernel_call, round_up
 from tvm_cutlass_eval.kernels.call import Address, Kernel, KernelCall, TensorMap
@@ -19,6 +19,7 @@ from tvm_cutlass_eval.plan.workload import Attention
 from tvm_cutlass_eval.target import KIB, Target
 
 KEYS = (64, 128)
+X = {"X_ORDERED": 0, "X_HADD": 0, "X_ABLATE": 0, "stay": 1, "ring": 64}
 # A stage is refilled two tiles after its use, so a ring that wraps needs four to fetch one tile ahead.
 LEAST_STAGES, MAX_STAGES = 4, 8
 _RING_BYTES = 64 * KIB  # more would keep other blocks off the SM
@@ -62,12 +63,16 @@ def bind(workload: Attention, launch: Launch, kernel: Kernel, target: Target) ->
     warpgroups, keys = kernel["warpgroups"], kernel["keys"]
     by_key = workload.masked and (workload.queries == 1 or launch["mask"].strides[2] == 0)
     q, k, v = launch.inputs[:3]
+    works = block_count(workload, WGMMA_M * warpgroups)
     arguments = {
         "q": _tensor_map(workload, q, WGMMA_M),
         "k": _tensor_map(workload, k, keys),
         "v": _tensor_map(workload, v, keys),
         "problem": problem(workload, launch, WGMMA_M * warpgroups),
-        "stages": _stages(workload, keys),
+        "works": works,
+        "key_tiles": ceil_div(workload.keys, keys),
+        "stages": _stages(workload, warpgroups, keys),
+        "ring_offset": _query_bytes(workload, warpgroups, keys),
         "control_offset": _tile_bytes(workload, warpgroups, keys),
     }
     defines = {
@@ -78,9 +83,12 @@ def bind(workload: Attention, launch: Launch, kernel: Kernel, target: Target) ->
         "MASK_IS_FP32": workload.mask_is_fp32,
         "MASK_IS_BY_KEY": by_key,
         "MIN_BLOCKS": _most_warpgroups(workload, keys) // warpgroups,
+        **{k: v for k, v in X.items() if k.startswith("X_")},
         "CONTROL_BYTES": _CONTROL_BYTES,
     }
-    grid, block = (block_count(workload, WGMMA_M * warpgroups),), (WARPGROUP_THREADS * warpgroups,)
+    resident = target.sm_count * _blocks_on_an_sm(workload, warpgroups, keys, target)
+    grid = (smaller(works, resident) if _may_stay(workload, keys) else works,)
+    block = (WARPGROUP_THREADS * warpgroups,)
     shared_bytes = max(_shared_bytes(workload, warpgroups, keys, by_key), kernel["shared_kib"] * KIB)
     return (
         kernel_call(
@@ -126,13 +134,32 @@ def _most_warpgroups(workload: Attention, keys: int) -> int:
     return SM_REGISTERS // WARPGROUP_THREADS // (scores + weights + sums + others)
 
 
-def _stages(workload: Attention, keys: int) -> int:
-    wanted = max(LEAST_STAGES, min(MAX_STAGES, _RING_BYTES // (2 * keys * _head_bytes(workload))))
+def _may_stay(workload: Attention, keys: int) -> bool:
+    """Whether a block may take several runs of queries. A mask in shared memory would serve only the first."""
+    return (
+        bool(X["stay"])
+        and not (workload.causal or workload.masked)
+        and ceil_div(workload.keys, keys) >= LEAST_STAGES
+    )
+
+
+def _blocks_on_an_sm(workload: Attention, warpgroups: int, keys: int, target: Target) -> int:
+    by_memory = (target.shared_bytes + KIB) // (_shared_bytes(workload, warpgroups, keys, False) + KIB)
+    return min(by_memory, _most_warpgroups(workload, keys) // warpgroups)
+
+
+def _stages(workload: Attention, warpgroups: int, keys: int) -> int:
+    wanted = max(LEAST_STAGES, min(MAX_STAGES, X["ring"] * KIB // (2 * keys * _head_bytes(workload))))
     return min(wanted, ceil_div(workload.keys, keys))
 
 
+def _query_bytes(workload: Attention, warpgroups: int, keys: int) -> int:
+    return (1 + _may_stay(workload, keys)) * WGMMA_M * warpgroups * _head_bytes(workload)
+
+
 def _tile_bytes(workload: Attention, warpgroups: int, keys: int) -> int:
-    return (WGMMA_M * warpgroups + 2 * keys * _stages(workload, keys)) * _head_bytes(workload)
+    ring_bytes = 2 * keys * _stages(workload, warpgroups, keys) * _head_bytes(workload)
+    return _query_bytes(workload, warpgroups, keys) + ring_bytes
 
 
 def _shared_bytes(workload: Attention, warpgroups: int, keys: int, holds_mask: bool) -> int:
@@ -143,8 +170,7 @@ def _shared_bytes(workload: Attention, warpgroups: int, keys: int, holds_mask: b
 def _cycles(workload: Attention, warpgroups: int, keys: int, target: Target) -> float:
     """A rough count for the busiest SM."""
     blocks = ceil_div(block_count(workload, WGMMA_M * warpgroups), target.sm_count)
-    by_memory = target.shared_bytes // _shared_bytes(workload, warpgroups, keys, False)
-    waves = ceil_div(blocks, min(by_memory, _most_warpgroups(workload, keys) // warpgroups))
+    waves = ceil_div(blocks, _blocks_on_an_sm(workload, warpgroups, keys, target))
     one_key = _SOFTMAX_CYCLES_A_KEY + _head(workload) / _HEAD_ELEMENTS_A_CYCLE
     tiles: float = ceil_div(workload.keys, keys)
     if workload.causal:  # a block goes as far as its last query sees

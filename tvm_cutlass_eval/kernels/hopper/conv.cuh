@@ -2,6 +2,7 @@
 #pragma once
 #include "epilogue.cuh"
 #include "hopper/pipeline.cuh"
+#include "hopper/upcoming.cuh"
 #include "hopper/weights.cuh"
 #include "hopper/wgmma.cuh"
 
@@ -25,6 +26,7 @@ struct Slices {
 struct Arguments {
   TensorMap input;
   PackedWeights weights;
+  Upcoming upcoming;
   void* output;
   Epilogue epilogue;
   int output_pitch;

@@ -167,4 +167,5 @@ FAMILY = Family(
     bind=bind,
     run_time=("patch", "split", "shared_kib"),
     reversible=True,
+    prefetches=True,
 )

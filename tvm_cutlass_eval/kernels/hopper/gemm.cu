@@ -9,6 +9,7 @@
 #include "epilogue.cuh"
 #include "hopper/pipeline.cuh"
 #include "hopper/row_norm.cuh"
+#include "hopper/upcoming.cuh"
 #include "hopper/weights.cuh"
 #include "hopper/wgmma.cuh"
 
@@ -18,6 +19,7 @@ struct Arguments {
   TensorMap input;    // depth, rows, batch
   TensorMap weight_map;  // of RUN_TIME_WEIGHTS: depth, three axes that order a group's rows, groups
   PackedWeights weights;
+  Upcoming upcoming;
   void* output;
   Epilogue epilogue;
   RowNorm norm;
@@ -51,6 +53,8 @@ constexpr int B_OFFSET = STAGES * A_BYTES;
 constexpr int CONTROL_OFFSET = B_OFFSET + STAGES * B_BYTES;
 constexpr int PRODUCER_REGISTERS = 40;
 constexpr int CONSUMER_REGISTERS = 232;
+constexpr int PREFETCHING_WARP = 2;  // of the producers' warpgroup
+constexpr int PREFETCH_DELAY_NS = 1000;
 constexpr uint16_t BOTH_BLOCKS = 0b11;
 
 static_assert(TILE_M % (WGMMA_M * TILE_WARPGROUPS) == 0, "each warpgroup takes whole wgmmas");
@@ -293,5 +297,11 @@ KERNEL(hopper_gemm, CONSUMER_THREADS + WARPGROUP_THREADS, 1) {
     cutlass::arch::warpgroup_reg_dealloc<PRODUCER_REGISTERS>();
     if (warp == CONSUMER_WARPS + ACTIVATIONS && cute::elect_one_sync()) fetch<ACTIVATIONS>(args);
     if (warp == CONSUMER_WARPS + WEIGHTS && cute::elect_one_sync()) fetch<WEIGHTS>(args);
+    if (warp == CONSUMER_WARPS + PREFETCHING_WARP && cute::elect_one_sync()) {
+      // This kernel's own first weights come before those.
+      grid_dependency_wait();
+      __nanosleep(PREFETCH_DELAY_NS);
+      prefetch_upcoming(args.upcoming);
+    }
   }
 }

@@ -26,8 +26,13 @@ def as_stages(matrix: np.ndarray, tile_n: int) -> np.ndarray:
     """[outputs, reduction], both padded already, as [n tiles, stages, the elements of a stage]."""
     if matrix.dtype == np.float32:  # the tensor cores would cut to TF32, not round
         matrix = ((matrix.view(np.uint32) + _TF32_HALF_UNIT) & _TF32_MASK).view(np.float32)
-    pieces = np.ascontiguousarray(matrix).view(f"V{PIECE_BYTES}")
+    return swizzled(matrix, channel_order(tile_n))
+
+
+def swizzled(matrix: np.ndarray, row_order: np.ndarray) -> np.ndarray:
+    """The same, with the rows of each tile in this order."""
+    tile_n, pieces = len(row_order), np.ascontiguousarray(matrix).view(f"V{PIECE_BYTES}")
     pieces = pieces.reshape(len(matrix) // tile_n, tile_n, -1, _ROW_PIECES).swapaxes(1, 2)
-    swizzled = np.arange(_ROW_PIECES) ^ np.arange(tile_n)[:, None] % SWIZZLE_ROWS
-    stages = np.ascontiguousarray(pieces[:, :, channel_order(tile_n)[:, None], swizzled])
+    places = np.arange(_ROW_PIECES) ^ np.arange(tile_n)[:, None] % SWIZZLE_ROWS
+    stages = np.ascontiguousarray(pieces[:, :, row_order[:, None], places])
     return stages.view(matrix.dtype).reshape(*stages.shape[:2], -1)

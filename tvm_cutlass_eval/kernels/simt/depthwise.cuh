@@ -63,24 +63,15 @@ struct Tile {
   }
 };
 
-// `weights` are this thread's in shared memory, with `lanes` quads from one tap to the next.
-INLINE void convolve(const Depthwise& conv, int image, Tile tile, int channel, const float4* weights,
-                     int lanes, float (&values)[OUTPUTS][QUAD]) {
-  const int first_y = tile.top * STRIDE_H - conv.padding[0];
-  const int first_x = tile.left * STRIDE_W - conv.padding[1];
-  const int pitch = conv.input_pitch * sizeof(Element);
-  const char* corner = static_cast<const char*>(conv.input) + channel * sizeof(Element) +
-                       int64_t((image * conv.size[0] + first_y) * conv.size[1] + first_x) * pitch;
+// `read(down, across)` gives the input at that distance from the tile's first. `weights` are this thread's in
+// shared memory, with `lanes` quads from one tap to the next.
+template <class Read>
+INLINE void convolve(Read read, const float4* weights, int lanes, float (&values)[OUTPUTS][QUAD]) {
   // The compiler drops the loads that no output uses.
   static_for<Down::SPAN, Down::SPACING>([&](auto down) {
-    const char* start = corner + int64_t(down * conv.size[1]) * pitch;
     float row[Across::SPAN / Across::SPACING + 1][QUAD];
-    UNROLL for (int across = 0; across < Across::SPAN; across += Across::SPACING) {
-      const bool inside =
-          unsigned(first_y + down) < conv.size[0] && unsigned(first_x + across) < conv.size[1];
-      unpack(inside ? load<QUAD>(start + int64_t(across) * pitch) : Packed<QUAD>{},
-             row[across / Across::SPACING]);
-    }
+    UNROLL for (int across = 0; across < Across::SPAN; across += Across::SPACING)
+      unpack(read(down, across), row[across / Across::SPACING]);
     UNROLL for (int y = 0; y < TILE_H; ++y) {
       if (Down::tap(y, down) < 0) continue;
       UNROLL for (int tap = 0; tap < TAPS_W; ++tap) {
@@ -95,4 +86,20 @@ INLINE void convolve(const Depthwise& conv, int image, Tile tile, int channel, c
       }
     }
   });
+}
+
+// The same on the image in global memory.
+INLINE void convolve(const Depthwise& conv, int image, Tile tile, int channel, const float4* weights,
+                     int lanes, float (&values)[OUTPUTS][QUAD]) {
+  const int first_y = tile.top * STRIDE_H - conv.padding[0];
+  const int first_x = tile.left * STRIDE_W - conv.padding[1];
+  const int pitch = conv.input_pitch * sizeof(Element);
+  const char* corner = static_cast<const char*>(conv.input) + channel * sizeof(Element) +
+                       int64_t((image * conv.size[0] + first_y) * conv.size[1] + first_x) * pitch;
+  auto read = [&](int down, int across) {
+    const char* start = corner + int64_t(down * conv.size[1]) * pitch;
+    const bool inside = unsigned(first_y + down) < conv.size[0] && unsigned(first_x + across) < conv.size[1];
+    return inside ? load<QUAD>(start + int64_t(across) * pitch) : Packed<QUAD>{};
+  };
+  convolve(read, weights, lanes, values);
 }

@@ -1,5 +1,5 @@
 // Maximum and average pooling. A thread makes 8 channels of one output pixel.
-#include "epilogue.cuh"
+#include "larger.cuh"
 
 struct Arguments {
   const void* input;
@@ -23,20 +23,6 @@ constexpr int MIN_BLOCKS = 2;     // allowing for few lets the compiler issue a 
 constexpr int MAX_UNROLLED = 25;  // loads
 constexpr int ROWS_AT_ONCE = WINDOW_H * WINDOW_W <= MAX_UNROLLED ? WINDOW_H : 1;
 constexpr int COLUMNS_AT_ONCE = WINDOW_W <= MAX_UNROLLED ? WINDOW_W : 8;
-
-template <class Pair>
-INLINE Pair maximum(Pair a, Pair b) {
-  return __hmax2_nan(a, b);
-}
-
-// 16-bit values are compared two at a time, as they stand.
-INLINE void keep_larger(Packed<VECTOR>& largest, const Packed<VECTOR>& other) {
-  using Word = std::conditional_t<IS_FLOAT, float, std::conditional_t<IS_HALF, __half2, __nv_bfloat162>>;
-  UNROLL for (int i = 0; i < Packed<VECTOR>::WORDS; ++i) {
-    Word& word = reinterpret_cast<Word&>(largest.words[i]);
-    word = maximum(word, reinterpret_cast<const Word&>(other.words[i]));
-  }
-}
 
 KERNEL(pool, THREADS, MIN_BLOCKS) {
   const int thread = (args.backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x) * THREADS + threadIdx.x;

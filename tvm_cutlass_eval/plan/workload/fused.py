@@ -10,7 +10,10 @@ from tvm_cutlass_eval.plan.workload.base import Layout, Operand, Workload
 
 @dataclass(frozen=True, kw_only=True)
 class Pair(Workload):
-    """`second` reads the result of `first`, rounded to the dtype. It is stored only if it is kept."""
+    """`second` reads the result of `first`, rounded to the dtype. It is stored only if it is kept.
+
+    `first` may be a pair itself.
+    """
 
     tag = "pair"
     first: Workload
@@ -18,8 +21,17 @@ class Pair(Workload):
     keeps_first: bool = False
 
     @property
+    def members(self) -> tuple[Workload, ...]:
+        return (*(self.first.members if isinstance(self.first, Pair) else (self.first,)), self.second)
+
+    @property
+    def keeps_any(self) -> bool:
+        return self.keeps_first or (isinstance(self.first, Pair) and self.first.keeps_any)
+
+    @property
     def op(self) -> str:
-        return self.first.op
+        """A step that only moves data does not give the pair its name."""
+        return self.first.op if self.first.flops else self.second.op
 
     @property
     def flops(self) -> int:
@@ -35,7 +47,8 @@ class Pair(Workload):
 
     @property
     def epilogue_steps(self) -> tuple[str, ...]:
-        return (*self.first.epilogue_steps, self.second.op, *self.second.epilogue_steps)
+        other = self.second.op if self.first.flops else self.first.op
+        return (*self.first.epilogue_steps, other, *self.second.epilogue_steps)
 
     def to_json(self) -> dict[str, Any]:
         return super().to_json() | {"first": self.first.to_json(), "second": self.second.to_json()}

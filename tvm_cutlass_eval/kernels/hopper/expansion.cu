@@ -1,0 +1,252 @@
+// A 1x1 convolution and the depthwise one after it, as in an inverted residual block. The wide tensor between
+// them stays in shared memory. With SQUEEZES it also leaves excite.cu the parts that squeeze.cu would.
+//
+// The grid is (runs of channels, regions, images). A block expands the pixels in its region's window, which
+// go from global memory straight into wgmma's registers, and then convolves them.
+#if RUN % 32
+#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED  // every multiple of 8, which takes longer to compile
+#endif
+#include "hopper/pipeline.cuh"
+#include "hopper/upcoming.cuh"
+#include "hopper/wgmma.cuh"
+#include "simt/depthwise.cuh"
+#include "simt/matrix_vector.cuh"
+
+struct Arguments {
+  Depthwise conv;  // its input is the narrow tensor, and its tiles are those of a region
+  const void* constants;        // for each run, the bytes that start shared memory
+  const void* squeeze_weights;  // [runs][rows][RUN]. They take the place of the expansion's
+  float* parts;                 // [images][regions * runs][squeezed]
+  void* output;
+  Upcoming upcoming;
+  int output_pitch;
+  int in_channels;
+  float first_slope;
+  float second_slope;
+  int squeezed;
+  int squeeze_rows;
+  float inverse_pixels;
+
+  int region[2];
+  Divisor regions_across;
+  int tiles;
+  int window_rows;
+  int window_columns;
+
+  int taps_offset;  // [TAPS][RUN], and then the two biases
+  int window_offset;
+  int sums_offset;  // [SLOTS][RUN], and then the means
+  int barrier_offset;
+};
+
+constexpr int THREADS = WARPGROUPS * WARPGROUP_THREADS;
+constexpr int RUN_QUADS = RUN / QUAD;
+constexpr int SLOTS = THREADS / RUN_QUADS;              // threads that share a quad of channels
+constexpr int PITCH = (RUN / PIECE | 1) * PIECE_BYTES;  // an odd one spreads pixels over the banks
+constexpr int CHUNK_STEPS = GROUP_N / MMA_K;            // a load of the four lanes of a row is a chunk
+constexpr int WEIGHT_BYTES = (K_CHUNKS * CHUNK_STEPS + K_BLOCK_STEPS - 1) / K_BLOCK_STEPS * RUN * K_BLOCK_BYTES;
+constexpr int VECTOR_BYTES = (TAPS + 2) * RUN * sizeof(float);
+
+static_assert(!IS_FLOAT && RUN % MMA_N == 0, "expansion.py disagrees");
+
+enum Fills { CONSTANTS, SQUEEZE_WEIGHTS };  // the phases of the barrier
+
+INLINE const float* bias_of(const Arguments& args, int layer) {
+  return shared_at<float>(args.taps_offset) + (TAPS + layer) * RUN;
+}
+
+// The pixels of a window that lie inside the image, counted row by row.
+struct Window {
+  int region_top;
+  int region_left;
+  int width;
+  int count;
+  float inverse_width;
+  int first_pixel;  // in the tensor
+  int first_place;  // in the window
+
+  INLINE explicit Window(const Arguments& args) {
+    const Depthwise& conv = args.conv;
+    const auto [down, across] = divmod(blockIdx.y, args.regions_across);
+    region_top = down * args.region[0];
+    region_left = across * args.region[1];
+    const int top = region_top * STRIDE_H - conv.padding[0];
+    const int left = region_left * STRIDE_W - conv.padding[1];
+    const int y = max(top, 0);
+    const int x = max(left, 0);
+    width = max(0, min(left + args.window_columns, conv.size[1]) - x);
+    count = width * max(0, min(top + args.window_rows, conv.size[0]) - y);
+    inverse_width = __frcp_rn(width);
+    first_pixel = (blockIdx.z * conv.size[0] + y) * conv.size[1] + x;
+    first_place = (y - top) * args.window_columns + x - left;
+  }
+  // How far the pixel is from the first, where rows are `pitch` apart. The division is exact for so few.
+  INLINE int distance(int index, int pitch) const {
+    return index + int((index + 0.5f) * inverse_width) * (pitch - width);
+  }
+};
+
+// A thread's two rows of the product's first operand.
+struct Rows {
+  uint32_t words[K_CHUNKS * CHUNK_STEPS][FRAGMENT];
+
+  static INLINE int index(int tile, int half) {
+    return accumulator_row(tile * WGMMA_M + warp_index() % WARPGROUP_WARPS * MMA_M, half);
+  }
+
+  // Neighbouring channels are not neighbours in a fragment. The weights' columns are in the same order.
+  INLINE void load_tile(const Arguments& args, const Window& window, int tile) {
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const int pixel = window.first_pixel + window.distance(index(tile, half), args.conv.size[1]);
+      const int64_t start = int64_t(pixel) * args.conv.input_pitch + chunk_column(0);
+      UNROLL for (int chunk = 0; chunk < K_CHUNKS; ++chunk) {
+        const bool has_channels = chunk + 1 < K_CHUNKS || chunk_column(chunk) < args.in_channels;
+        const Packed<VECTOR> packed = index(tile, half) < window.count && has_channels
+                                          ? load(args.conv.input, start + chunk * GROUP_N)
+                                          : Packed<VECTOR>{};
+        UNROLL for (int word = 0; word < Packed<VECTOR>::WORDS; ++word)
+          words[chunk * CHUNK_STEPS + word / 2][word % 2 * 2 + half] = packed.words[word];
+      }
+    }
+  }
+};
+
+using Expanded = float[RUN / MMA_N][FRAGMENT];
+
+INLINE void multiply(const Arguments& args, Rows& rows, Expanded& sums) {
+  const uint64_t weights = make_descriptor(shared);
+  UNROLL for (int n = 0; n < RUN / MMA_N; ++n) {
+    const float2 bias = *reinterpret_cast<const float2*>(bias_of(args, 0) + n * MMA_N + fragment_column());
+    UNROLL for (int i = 0; i < FRAGMENT; ++i)
+      sums[n][i] = i % 2 ? bias.y : bias.x;
+  }
+  fence_operands(sums, rows.words);
+  cute::warpgroup_arrive();
+  UNROLL for (int step = 0; step < K_CHUNKS * CHUNK_STEPS; ++step) {
+    const uint32_t* words = rows.words[step];
+    const int offset = step / K_BLOCK_STEPS * RUN * K_BLOCK_BYTES + step % K_BLOCK_STEPS * STEP_BYTES;
+    wgmma<RUN>(sums, ACCUMULATE, words[0], words[1], words[2], words[3], advanced(weights, units(offset)));
+  }
+  cute::warpgroup_commit_batch();
+  cute::warpgroup_wait<0>();
+  fence_operands(sums, rows.words);
+}
+
+INLINE void keep_tile(const Arguments& args, const Window& window, int tile, Expanded& sums) {
+  activate(sums, FIRST_ACTIVATION, args.first_slope);
+  UNROLL for (int half = 0; half < 2; ++half) {
+    const int index = Rows::index(tile, half);
+    if (index >= window.count) break;
+    const int place = window.first_place + window.distance(index, args.window_columns);
+    uint32_t* pixel = shared_at<uint32_t>(args.window_offset + place * PITCH) + threadIdx.x % ROW_LANES;
+    UNROLL for (int n = 0; n < RUN / MMA_N; ++n)
+      pixel[n * ROW_LANES] = pack_pair(sums[n][2 * half], sums[n][2 * half + 1]);
+  }
+}
+
+// A warpgroup keeps the loads of TILES_AHEAD tiles in flight.
+INLINE void expand(const Arguments& args, const Window& window, uint64_t* filled) {
+  const int tiles = warp_uniform((window.count + WGMMA_M - 1) / WGMMA_M);
+  int tile = warp_uniform(threadIdx.x / WARPGROUP_THREADS);
+  Rows rows[TILES_AHEAD];
+  UNROLL for (int ahead = 0; ahead < TILES_AHEAD; ++ahead)
+    rows[ahead].load_tile(args, window, tile + ahead * WARPGROUPS);
+  Barrier::wait(filled, CONSTANTS);
+  ROLLED while (tile < tiles) {
+    UNROLL for (int ahead = 0; ahead < TILES_AHEAD; ++ahead, tile += WARPGROUPS) {
+      if (tile >= tiles) return;
+      Expanded sums;
+      multiply(args, rows[ahead], sums);
+      const int later = tile + TILES_AHEAD * WARPGROUPS;
+      if (later < tiles) rows[ahead].load_tile(args, window, later);
+      keep_tile(args, window, tile, sums);
+    }
+  }
+}
+
+INLINE void convolve_window(const Arguments& args, const Window& window) {
+  const Depthwise& conv = args.conv;
+  const int slot = threadIdx.x / RUN_QUADS;
+  const int quad = threadIdx.x % RUN_QUADS;
+  const int channel = blockIdx.x * RUN + quad * QUAD;
+  if (slot >= SLOTS) return;
+  float sums[QUAD] = {};
+  ROLLED for (int index = slot; index < args.tiles && channel < conv.padded_channels; index += SLOTS) {
+    Tile tile(conv, index);
+    const int corner = tile.top * STRIDE_H * args.window_columns + tile.left * STRIDE_W;
+    tile.top += window.region_top;
+    tile.left += window.region_left;
+    if (!tile.has(conv, 0)) continue;
+    auto read = [&](int down, int across) {
+      const int row = args.window_offset + (corner + down * args.window_columns) * PITCH;
+      return shared_at<Packed<QUAD>>(row + across * PITCH)[quad];
+    };
+    float values[OUTPUTS][QUAD];
+    UNROLL for (int output = 0; output < OUTPUTS; ++output)
+      load_floats(bias_of(args, 1) + quad * QUAD, values[output]);
+    convolve(read, shared_at<float4>(args.taps_offset) + quad, RUN_QUADS, values);
+    activate(values, SECOND_ACTIVATION, args.second_slope);
+    const int first_row = blockIdx.z * conv.out_size[0] * conv.out_size[1];
+    Element* column = static_cast<Element*>(args.output) + channel;
+    UNROLL for (int output = 0; output < OUTPUTS; ++output) {
+      const bool is_inside = tile.has(conv, output);
+      store(column, int64_t(first_row + tile.pixel(conv, output)) * args.output_pitch, values[output], is_inside);
+      UNROLL for (int i = 0; i < QUAD; ++i) {
+        if (SQUEEZES && is_inside) sums[i] += values[output][i];
+      }
+    }
+  }
+  if (SQUEEZES) shared_at<float4>(args.sums_offset)[threadIdx.x] = {sums[0], sums[1], sums[2], sums[3]};
+}
+
+INLINE void squeeze(const Arguments& args, uint64_t* filled) {
+  const float* sums = shared_at<float>(args.sums_offset);
+  float* means = shared_at<float>(args.sums_offset) + SLOTS * RUN;
+  __syncthreads();
+  if (threadIdx.x < RUN) {
+    float sum = 0.f;
+    UNROLL for (int slot = 0; slot < SLOTS; ++slot)
+      sum += sums[slot * RUN + threadIdx.x];
+    means[threadIdx.x] = sum * args.inverse_pixels;
+  }
+  Barrier::wait(filled, SQUEEZE_WEIGHTS);
+  __syncthreads();
+  float* part = args.parts + ((int64_t(blockIdx.z) * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x) * args.squeezed;
+  matrix_times_vector(shared_at<Element>(0), args.squeeze_rows, RUN, means, [&](int unit, float sum) {
+    if (unit < args.squeezed) part[unit] = sum;
+  });
+}
+
+KERNEL(hopper_expansion, THREADS, MIN_BLOCKS) {
+  uint64_t* filled = shared_at<uint64_t>(args.barrier_offset);
+  const int squeeze_bytes = args.squeeze_rows * RUN * sizeof(Element);
+  const char* squeeze_weights = static_cast<const char*>(args.squeeze_weights) + blockIdx.x * squeeze_bytes;
+  if (threadIdx.x == 0) {
+    const char* constants = static_cast<const char*>(args.constants) + blockIdx.x * (WEIGHT_BYTES + VECTOR_BYTES);
+    Barrier::init(filled, 1);
+    cutlass::arch::fence_barrier_init();
+    Barrier::arrive_and_expect_tx(filled, WEIGHT_BYTES + VECTOR_BYTES);
+    cute::SM90_BULK_COPY_G2S::copy(constants, filled, shared, WEIGHT_BYTES);
+    cute::SM90_BULK_COPY_G2S::copy(constants + WEIGHT_BYTES, filled, shared + args.taps_offset, VECTOR_BYTES);
+    if (SQUEEZES && blockIdx.y + blockIdx.z == 0)
+      cute::SM90_BULK_COPY_G2S::PREFETCH::copy(squeeze_weights, squeeze_bytes);
+    prefetch_upcoming(args.upcoming);
+  }
+  const Window window(args);
+  const int places = args.window_rows * args.window_columns;
+  if (window.count < places) {  // the rest is padding
+    for (int piece = threadIdx.x; piece < places * (PITCH / PIECE_BYTES); piece += THREADS)
+      shared_at<uint4>(args.window_offset)[piece] = {};
+  }
+  __syncthreads();
+  wait_and_launch_dependents();
+
+  expand(args, window, filled);
+  __syncthreads();
+  if (SQUEEZES && threadIdx.x == 0) {
+    Barrier::arrive_and_expect_tx(filled, squeeze_bytes);
+    cute::SM90_BULK_COPY_G2S::copy(squeeze_weights, filled, shared, squeeze_bytes);
+  }
+  convolve_window(args, window);
+  if (SQUEEZES) squeeze(args, filled);
+}

@@ -1,0 +1,217 @@
+"""The kernels of hopper/expansion.cu: their shared memory, their registers and their cost model."""
+
+import math
+from collections.abc import Iterator
+from itertools import product
+from typing import NamedTuple
+
+from tvm_cutlass_eval.kernels.binding import ceil_div, round_up
+from tvm_cutlass_eval.kernels.call import Kernel
+from tvm_cutlass_eval.kernels.hardware import (
+    BARRIER_BYTES,
+    FLOAT_BYTES,
+    GROUP_N,
+    K_BLOCK_BYTES,
+    PIECE_BYTES,
+    SM_REGISTERS,
+    WARP_THREADS,
+    WARPGROUP_THREADS,
+    WGMMA_M,
+)
+from tvm_cutlass_eval.kernels.hopper.layout import EXCLUSIVE_KIB
+from tvm_cutlass_eval.kernels.simt.depthwise import QUAD
+from tvm_cutlass_eval.plan.workload import ALIGNMENT, Conv2d, Pair, SqueezeExcite
+from tvm_cutlass_eval.target import KIB, Target
+
+FAMILY_NAME = "hopper_expansion"
+ELEMENT_BYTES = 2
+_TILES = ((1, 4), (2, 4), (1, 7), (2, 7))  # of outputs, for one thread
+_WARPGROUPS = (2, 4)
+_LEAST_RUN, _MOST_RUN = 24, 128
+_MOST_SIDE = 32  # of a region
+_CHUNKS_IN_FLIGHT = 4
+_OTHER_REGISTERS = 24
+_CANDIDATES, _OF_ONE_BINARY = 24, 3
+
+# The cost model, in cycles of one SM, which issues an instruction for each of a warpgroup's warps in a cycle.
+_BLOCK_OVERHEAD, _SQUEEZE_OVERHEAD = 300, 300
+_LATENCY, _LATER_TILE_LATENCY, _SQUEEZE_LATENCY = 1500, 500, 600
+_L2_BYTES_A_CYCLE, _SHARED_BYTES_A_CYCLE = 45, 128
+_TILE_INSTRUCTIONS, _CHUNK_INSTRUCTIONS, _EXPANDED_INSTRUCTIONS = 70, 14, 4
+_SET_UP_INSTRUCTIONS, _INPUT_INSTRUCTIONS, _OUTPUT_INSTRUCTIONS = 50, 5, 28
+_LONE_WARP_SLOWDOWN = 1.6  # one warp cannot fill its scheduler
+
+
+class Block(NamedTuple):
+    """An inverted residual block, up to its projection."""
+
+    expansion: Conv2d
+    depthwise: Conv2d
+    gate: SqueezeExcite | None
+
+    @staticmethod
+    def of(pair: Pair) -> "Block":
+        expansion, depthwise, gate = (*pair.members, None)[:3]
+        assert isinstance(expansion, Conv2d) and isinstance(depthwise, Conv2d)
+        return Block(expansion, depthwise, gate if isinstance(gate, SqueezeExcite) else None)
+
+    @property
+    def chunks(self) -> int:
+        return ceil_div(self.expansion.in_channels, GROUP_N)
+
+    @property
+    def tiles_ahead(self) -> int:
+        return max(1, _CHUNKS_IN_FLIGHT // self.chunks)
+
+    @property
+    def depth(self) -> int:
+        """Of the expansion's weights, in whole K blocks."""
+        return round_up(self.expansion.in_channels, K_BLOCK_BYTES // ELEMENT_BYTES)
+
+    @property
+    def squeeze_rows(self) -> int:
+        return round_up(self.gate.squeezed) if self.gate else 0
+
+    def spacing(self, axis: int) -> int:
+        """Between a thread's outputs."""
+        return self.depthwise.dilation[axis] if self.depthwise.stride[axis] == 1 else 1
+
+    def span(self, axis: int, outputs: int) -> int:
+        conv = self.depthwise
+        return (outputs - 1) * conv.stride[axis] + (conv.kernel[axis] - 1) * conv.dilation[axis] + 1
+
+
+class Tiling(NamedTuple):
+    block: Block
+    run: int
+    warpgroups: int
+    tile_h: int
+    tile_w: int
+    rows: int
+    columns: int
+
+    @staticmethod
+    def of(pair: Pair, kernel: Kernel) -> "Tiling":
+        return Tiling(Block.of(pair), *(kernel[name] for name in Tiling._fields[1:]))
+
+    @property
+    def threads(self) -> int:
+        return self.warpgroups * WARPGROUP_THREADS
+
+    @property
+    def slots(self) -> int:
+        return self.threads * QUAD // self.run
+
+    @property
+    def tiles(self) -> int:
+        return self.rows * self.columns // (self.tile_h * self.tile_w)
+
+    @property
+    def window(self) -> tuple[int, int]:
+        return self.block.span(0, self.rows), self.block.span(1, self.columns)
+
+    @property
+    def regions(self) -> tuple[int, int]:
+        height, width = self.block.depthwise.out_size
+        return ceil_div(height, self.rows), ceil_div(width, self.columns)
+
+    @property
+    def grid(self) -> tuple[int, int, int]:
+        conv = self.block.depthwise
+        return ceil_div(conv.out_channels, self.run), math.prod(self.regions), conv.batch
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """The bytes of each part of shared memory, in order."""
+        block, pitch = self.block, (self.run // ALIGNMENT | 1) * PIECE_BYTES
+        return {
+            "weights": max(block.depth, block.squeeze_rows) * self.run * ELEMENT_BYTES,
+            "taps": (math.prod(block.depthwise.kernel) + 2) * self.run * FLOAT_BYTES,
+            "window": math.prod(self.window) * pitch,
+            "sums": (self.slots + 1) * self.run * FLOAT_BYTES if block.gate else 0,
+            "barrier": BARRIER_BYTES,
+        }
+
+    @property
+    def blocks_by_registers(self) -> int:
+        block = self.block
+        expanding = 8 * block.chunks * block.tiles_ahead + self.run // 2
+        convolving = QUAD * (self.tile_h * self.tile_w + self._inputs(1, self.tile_w))
+        return SM_REGISTERS // self.threads // (max(expanding, convolving) + _OTHER_REGISTERS + 8)
+
+    def blocks_on_an_sm(self, target: Target) -> int:
+        return min(self.blocks_by_registers, (target.shared_bytes + KIB) // (sum(self.sizes.values()) + KIB))
+
+    def cycles(self, target: Target) -> float:
+        """Of the busiest SM."""
+        block, conv, sizes = self.block, self.block.depthwise, self.sizes
+        sides = zip(self.window, conv.size, conv.padding, self.regions, strict=False)
+        pixels = math.prod(min(side - padding * (count == 2), size) for side, size, padding, count in sides)
+        m_tiles = ceil_div(pixels, WGMMA_M)
+        loaded = pixels * block.expansion.in_channels * ELEMENT_BYTES + sizes["weights"] / 2
+        one_tile = _TILE_INSTRUCTIONS + block.chunks * (_CHUNK_INSTRUCTIONS + self.run)
+        expanding = m_tiles * (one_tile + _EXPANDED_INSTRUCTIONS * self.run / 2)
+        taps, outputs = math.prod(conv.kernel), self.tile_h * self.tile_w
+        one_thread = (
+            _SET_UP_INSTRUCTIONS
+            + _INPUT_INSTRUCTIONS * self._inputs(0, self.tile_h) * self._inputs(1, self.tile_w)
+            + outputs * (QUAD * taps + _OUTPUT_INSTRUCTIONS)
+            + 3 * taps * self.tile_h
+        )
+        busy = ceil_div(min(self.tiles, self.slots) * self.run // QUAD, 4 * WARP_THREADS)
+        turns = ceil_div(math.prod(self.grid), target.sm_count)
+        sharers = min(turns, self.blocks_on_an_sm(target))
+        convolving = ceil_div(self.tiles, self.slots) * one_thread * max(busy, _LONE_WARP_SLOWDOWN / sharers)
+        work = _BLOCK_OVERHEAD + _SQUEEZE_OVERHEAD * bool(block.gate) + expanding + convolving
+        work += sizes["window"] / _SHARED_BYTES_A_CYCLE / 2 + loaded / _L2_BYTES_A_CYCLE / sharers
+        rounds = ceil_div(m_tiles, self.warpgroups * block.tiles_ahead)
+        latency = _LATENCY + _LATER_TILE_LATENCY * (rounds - 1) + _SQUEEZE_LATENCY * bool(block.gate)
+        return turns * work + ceil_div(turns, sharers) * latency / math.sqrt(sharers)
+
+    def _inputs(self, axis: int, outputs: int) -> int:
+        """That a thread reads along an axis."""
+        spacing = self.block.spacing(axis)
+        return (self.block.span(axis, (outputs - 1) * spacing + 1) - 1) // spacing + 1
+
+
+def ranked(block: Block, target: Target) -> list[Tiling]:
+    fitting = (each for each in _tilings(block) if each.blocks_on_an_sm(target))
+    by_binary: dict[tuple[int, ...], list[Tiling]] = {}
+    chosen = []
+    for tiling in sorted(fitting, key=lambda each: each.cycles(target)):
+        same = by_binary.setdefault((tiling.run, tiling.warpgroups, tiling.tile_h, tiling.tile_w), [])
+        same.append(tiling)
+        if len(same) <= _OF_ONE_BINARY:
+            chosen.append(tiling)
+    return chosen[:_CANDIDATES]
+
+
+def candidates(pair: Pair, target: Target) -> list[Kernel]:
+    return [
+        Kernel.of(FAMILY_NAME, **dict(zip(Tiling._fields[1:], tiling[1:], strict=True)), shared_kib=least)
+        for tiling in ranked(Block.of(pair), target)
+        for least in _least_shared_kib(tiling, target)
+    ]
+
+
+def _least_shared_kib(tiling: Tiling, target: Target) -> tuple[int, ...]:
+    """Where there is an SM for each block, asking for half its memory keeps them from piling up on a few."""
+    may_pile_up = tiling.blocks_on_an_sm(target) > 1 and math.prod(tiling.grid) <= target.sm_count
+    return (EXCLUSIVE_KIB, 0) if may_pile_up else (0,)
+
+
+def _tilings(block: Block) -> Iterator[Tiling]:
+    channels = block.depthwise.out_channels
+    runs = {round_up(ceil_div(channels, count)) for count in range(1, channels // _LEAST_RUN + 2)}
+    for tile in _TILES:
+        heights, widths = (_sides(block, axis, tile[axis]) for axis in range(2))
+        for run, warpgroups, rows, columns in product(sorted(runs), _WARPGROUPS, heights, widths):
+            if run <= _MOST_RUN:
+                yield Tiling(block, run, warpgroups, *tile, rows, columns)
+
+
+def _sides(block: Block, axis: int, tile: int) -> list[int]:
+    """Each is the least that covers the image with some number of regions of whole tiles."""
+    size, unit = block.depthwise.out_size[axis], tile * block.spacing(axis)
+    sides = {round_up(ceil_div(size, count), unit) for count in range(1, size + 1)}
+    return sorted(side for side in sides if min(size, 4) <= side <= max(_MOST_SIDE, unit))
