@@ -1,6 +1,7 @@
 """Launches of odd sizes for every kernel of the catalogue. tests/gpu runs them, and tests/unit binds them."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -94,6 +95,17 @@ def inverted(size, channels, squeezed=0, first=BIASED, dtype="float16", **rest):
     return chained(expansion, second, *[gate] * bool(squeezed))
 
 
+def bottleneck(size, channels, first=BIASED, second=FULL, dtype="float16", batch=3, **rest):
+    """With four counts of channels there is a last convolution. A first one with a residual is kept."""
+    opening = conv(size, channels[:2], epilogue=first, dtype=dtype, batch=batch, **rest)
+    pointwise = partial(conv, opening.out_size, kernel=1, dtype=dtype, batch=batch)
+    wide = pointwise(channels[1:3], epilogue=second)
+    pair = w.Pair(first=opening, second=wide, keeps_first=bool(first.residual), dtype=dtype)
+    if len(channels) < 4:
+        return pair
+    return w.Pair(first=pair, second=pointwise(channels[2:], epilogue=BIASED), keeps_first=True, dtype=dtype)
+
+
 def whole_stem(size, channels, kernel, window=(), epilogue=BIASED, **rest):
     """`window` is the pool's side, stride and padding. Its last window may overhang."""
     strided = conv(size, channels, kernel, stride=2, epilogue=epilogue, **rest)
@@ -112,6 +124,7 @@ EVERY_KERNEL = {
     "wide back to back": back_to_back(20_001, (128, 512, 256)),
     "excited": excited((13, 15), 1048, 43),
     "inverted block": inverted((13, 15), (72, 200), 43),
+    "bottleneck": bottleneck((101, 123), (64, 64, 256, 61), batch=5),
     "pooled stem": whole_stem((301, 277), (3, 64), 7, (3, 2, 1), batch=7),
     "overhanging tile": w.Matmul(m=100, n=256, k=256, epilogue=FULL, **HALF),
     "many turns": w.Matmul(m=70_001, n=255, k=72, epilogue=FULL, **HALF),
@@ -174,6 +187,9 @@ OTHERS = {
     "inverted and dilated": inverted((19, 33), (40, 120), 30, kernel=5, dilation=2, dtype="bfloat16"),
     "deep inverted block": inverted((7, 6), (504, 1000), 130, epilogue=w.Epilogue()),
     "inverted, padded on two sides": inverted((10, 12), (24, 24), stride=2, padding=(0, 0, 1, 1)),
+    "strided bottleneck": bottleneck((29, 31), (136, 120, 448, 250), stride=2),
+    "kept before a 1x1": bottleneck((21, 19), (128, 128, 101), FULL, BIASED, "bfloat16"),
+    "wide before a 1x1": bottleneck((21, 19), (48, 184, 43), dilation=2),
     "narrow stem": whole_stem((45, 51), (3, 21), 3, epilogue=w.Epilogue()),
     "wide stem": whole_stem((40, 38), (4, 100), 6, (2, 2, 0), dtype="bfloat16"),
     "grey stem": whole_stem((9, 150), (1, 40), 5, (3, 1, 1), w.Epilogue(("bias", "leaky_relu"), slope=0.1)),
@@ -290,6 +306,7 @@ def some_kernels(launch, target):
                 patch > 0,
                 patch == 8,
                 parameters.get("split", 1) > 1,
+                parameters.get("warpgroups", 0) * (kernel.family == "hopper_bottleneck"),
                 parameters.get("cluster", 0) > (kernel.family == "hopper_gemm"),
             ),
             kernel,

@@ -11,6 +11,7 @@ from tvm_cutlass_eval.kernels.call import Binary, Call, Kernel, KernelCall
 from tvm_cutlass_eval.kernels.family import AMPERE, HOPPER, Family
 from tvm_cutlass_eval.kernels.generated import declaration as generated
 from tvm_cutlass_eval.kernels.hopper import attention as hopper_attention
+from tvm_cutlass_eval.kernels.hopper import bottleneck as hopper_bottleneck
 from tvm_cutlass_eval.kernels.hopper import conv as hopper_conv
 from tvm_cutlass_eval.kernels.hopper import expansion as hopper_expansion
 from tvm_cutlass_eval.kernels.hopper import gemm as hopper_gemm
@@ -47,6 +48,7 @@ FAMILIES = (
     hopper_attention.FAMILY,
     ampere_attention.FAMILY,
     hopper_pair.FAMILY,
+    hopper_bottleneck.FAMILY,
     hopper_stem.FAMILY,
     hopper_expansion.FAMILY,
     depthwise_excite.FAMILY,

@@ -57,7 +57,7 @@ def choices(conv: Conv2d, target: Target) -> Iterator[tuple[Kernel, Cover, Stage
     for tile in TILES:
         if tile.tile_n >= 2 * round_up(conv.out_channels, GROUP_N):
             continue
-        for patch in (0, *_patch_widths(conv, tile)):
+        for patch in (0, *patch_widths(conv, tile)):
             plan = cover(conv, tile.tile_m, tile.tile_n, patch)
             if plan is None:
                 continue
@@ -75,7 +75,7 @@ def choices(conv: Conv2d, target: Target) -> Iterator[tuple[Kernel, Cover, Stage
                         yield kernel, plan, layout
 
 
-def _patch_widths(conv: Conv2d, tile: Tile) -> list[int]:
+def patch_widths(conv: Conv2d, tile: Tile) -> list[int]:
     """8, and any width that covers the image with fewer tiles."""
     even = (ceil_div(conv.out_size[1], parts) for parts in range(1, _MOST_PATCHES_ACROSS + 1))
     widths = dict.fromkeys([SWIZZLE_ROWS, *even])

@@ -23,6 +23,14 @@ struct Slices {
   int padding;
 };
 
+// A 1x1 convolution that bottleneck.cu runs after this one.
+struct Pointwise {
+  void* output;
+  Epilogue epilogue;
+  int pitch;
+  int channels;
+};
+
 struct Arguments {
   TensorMap input;
   PackedWeights weights;
@@ -52,6 +60,13 @@ struct Arguments {
   int b_offset;
   int residual_offset;
   int control_offset;
+
+  // Of bottleneck.cu alone.
+  Pointwise wide;
+  Pointwise last;
+  int slabs;
+  int later_blocks;  // the stages of their weights, which follow the reduction's
+  int later_bias_offset;
 
   Divisor group_outputs;
   int group_inputs;

@@ -3,6 +3,8 @@
 import functools
 from typing import Any
 
+import numpy as np
+
 from tvm_cutlass_eval.ir.dtypes import element_bytes
 from tvm_cutlass_eval.kernels.binding import (
     as_conv,
@@ -28,6 +30,7 @@ from tvm_cutlass_eval.kernels.hopper.layout import (
     PRODUCER_THREADS,
     Cover,
     Fetch,
+    Stages,
     control_bytes,
     cover,
     im2col_corners,
@@ -55,16 +58,24 @@ def bind(workload: Conv2d | Matmul, launch: Launch, kernel: Kernel, target: Targ
     assert plan is not None
     layout = stages(conv, plan, kernel, target)
     assert layout is not None
+    arguments, defines = operands(conv, launch, kernel, plan, layout)
+    tile_n = tile.tile_n if conv.groups > 1 else GROUP_N
+    arguments["weights"] = _packed_weights(
+        conv, launch["weight"], tile_n, plan.fetches_per_tap, plan.steps_per_tap
+    )
+    block = (WARPGROUP_THREADS * tile.warpgroups * tile.teams + PRODUCER_THREADS,)
+    shape = layout.grid, block, layout.shared_bytes, kernel["split"]
+    return (kernel_call("hopper/conv.cu", conv.dtype, target, defines, arguments, *shape),)
+
+
+def operands(
+    conv: Conv2d, launch: Launch, kernel: Kernel, plan: Cover, layout: Stages
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The arguments of conv.cuh without the weights, and its macros."""
+    tile = Tile(*(kernel[name] for name in Tile._fields))
     by_patch = plan.fetch == Fetch.PATCH
     arguments: dict[str, Any] = {
         "input": _tensor_map(conv, launch["x"], plan),
-        "weights": _packed_weights(
-            conv,
-            launch["weight"],
-            tile.tile_n if conv.groups > 1 else GROUP_N,
-            plan.fetches_per_tap,
-            plan.steps_per_tap,
-        ),
         "output": Address.of(launch["y"]),
         "epilogue": epilogue_arguments(conv.epilogue, launch, round_up(conv.out_channels, tile.tile_n)),
         "output_pitch": launch["y"].pitch,
@@ -98,20 +109,7 @@ def bind(workload: Conv2d | Matmul, launch: Launch, kernel: Kernel, target: Targ
         "CONTROL_BYTES": control_bytes(tile.tile_n),
         "READS_SLICES": bool(conv.slices),
     }
-    block = (WARPGROUP_THREADS * tile.warpgroups * tile.teams + PRODUCER_THREADS,)
-    return (
-        kernel_call(
-            "hopper/conv.cu",
-            conv.dtype,
-            target,
-            defines,
-            arguments,
-            layout.grid,
-            block,
-            layout.shared_bytes,
-            kernel["split"],
-        ),
-    )
+    return arguments, defines
 
 
 _FROM_COVER = (
@@ -149,12 +147,16 @@ def _tensor_map(conv: Conv2d, x: View, plan: Cover) -> TensorMap:
 
 @functools.lru_cache(maxsize=16)  # the tuner binds one layer many times
 def _packed_weights(conv: Conv2d, weights: View, tile_n: int, fetches: int, steps: int) -> dict[str, Any]:
+    return packed_weights(weight_matrix(conv, weights, tile_n, fetches, steps))
+
+
+def weight_matrix(conv: Conv2d, weights: View, tile_n: int, fetches: int, steps: int) -> np.ndarray:
     """In the order of the reduction: all taps of one run of channels come together, and fill whole stages."""
     step = STEP_BYTES // element_bytes(conv.dtype)
     dense = dense_weights(conv, weights.constant(), tile_n, fetches * steps * step)
     dense = dense.reshape(*dense.shape[:2], fetches, -1).swapaxes(1, 2).reshape(len(dense), fetches, -1)
     dense = padded(dense, (len(dense), fetches, round_up(dense.shape[2], K_BLOCK_STEPS * step)))
-    return packed_weights(dense.reshape(len(dense), -1))
+    return dense.reshape(len(dense), -1)
 
 
 FAMILY = Family(

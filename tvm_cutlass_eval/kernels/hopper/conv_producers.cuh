@@ -66,7 +66,7 @@ INLINE void fetch_activations(const Arguments& args) {
 // Weights are constants, so this does not wait for the previous kernel.
 INLINE void fetch_weights(const Arguments& args) {
   auto& pipelines = control_of(args).pipelines;
-  const int blocks = fetch_count(args) * args.blocks_per_fetch;
+  const int blocks = fetch_count(args) * args.blocks_per_fetch + args.later_blocks;
   const int first = first_fetch(args) * args.blocks_per_fetch;
   const WeightTile weights(args.weights, blockIdx.y * TILE_N);
   PipelineState state;

@@ -10,12 +10,13 @@
 #include "hopper/upcoming.cuh"
 #include "hopper/wgmma.cuh"
 #include "simt/depthwise.cuh"
-#include "simt/matrix_vector.cuh"
 
 struct Arguments {
   Depthwise conv;  // its input is the narrow tensor, and its tiles are those of a region
-  const void* constants;        // for each run, the bytes that start shared memory
-  const void* squeeze_weights;  // [runs][rows][RUN]. They take the place of the expansion's
+  // Constants lie by vectors of channels, so that kernels with different runs can share them.
+  const void* weights;          // [vectors][K blocks][VECTOR][K_BLOCK_BYTES], swizzled
+  const void* taps;             // [vectors][the taps, then the two biases][VECTOR]
+  const void* squeeze_weights;  // [vectors][squeezed][VECTOR]. They take the place of the expansion's
   float* parts;                 // [images][regions * runs][squeezed]
   void* output;
   Upcoming upcoming;
@@ -24,7 +25,6 @@ struct Arguments {
   float first_slope;
   float second_slope;
   int squeezed;
-  int squeeze_rows;
   float inverse_pixels;
 
   int region[2];
@@ -33,26 +33,32 @@ struct Arguments {
   int window_rows;
   int window_columns;
 
-  int taps_offset;  // [TAPS][RUN], and then the two biases
+  int taps_offset;
   int window_offset;
   int sums_offset;  // [SLOTS][RUN], and then the means
   int barrier_offset;
 };
 
 constexpr int THREADS = WARPGROUPS * WARPGROUP_THREADS;
+constexpr int VECTOR_QUADS = VECTOR / QUAD;
 constexpr int RUN_QUADS = RUN / QUAD;
 constexpr int SLOTS = THREADS / RUN_QUADS;              // threads that share a quad of channels
 constexpr int PITCH = (RUN / PIECE | 1) * PIECE_BYTES;  // an odd one spreads pixels over the banks
 constexpr int CHUNK_STEPS = GROUP_N / MMA_K;            // a load of the four lanes of a row is a chunk
-constexpr int WEIGHT_BYTES = (K_CHUNKS * CHUNK_STEPS + K_BLOCK_STEPS - 1) / K_BLOCK_STEPS * RUN * K_BLOCK_BYTES;
-constexpr int VECTOR_BYTES = (TAPS + 2) * RUN * sizeof(float);
+constexpr int ROW_BYTES = (K_CHUNKS * CHUNK_STEPS + K_BLOCK_STEPS - 1) / K_BLOCK_STEPS * K_BLOCK_BYTES;
+constexpr int WEIGHT_BYTES = RUN * ROW_BYTES;
+constexpr int CHANNEL_FLOATS = TAPS + 2;
+constexpr int TAP_BYTES = RUN * CHANNEL_FLOATS * sizeof(float);
+constexpr int FIRST_BIAS = TAPS;
+constexpr int SECOND_BIAS = TAPS + 1;
 
 static_assert(!IS_FLOAT && RUN % MMA_N == 0, "expansion.py disagrees");
 
 enum Fills { CONSTANTS, SQUEEZE_WEIGHTS };  // the phases of the barrier
 
-INLINE const float* bias_of(const Arguments& args, int layer) {
-  return shared_at<float>(args.taps_offset) + (TAPS + layer) * RUN;
+// A tap or a bias of a channel of the run.
+INLINE const float* constant_of(const Arguments& args, int index, int vector, int channel) {
+  return shared_at<float>(args.taps_offset) + (vector * CHANNEL_FLOATS + index) * VECTOR + channel;
 }
 
 // The pixels of a window that lie inside the image, counted row by row.
@@ -114,9 +120,9 @@ struct Rows {
 using Expanded = float[RUN / MMA_N][FRAGMENT];
 
 INLINE void multiply(const Arguments& args, Rows& rows, Expanded& sums) {
-  const uint64_t weights = make_descriptor(shared);
+  const uint64_t weights = make_descriptor(shared, K_BLOCK_BYTES, SWIZZLE_ROWS * ROW_BYTES);
   UNROLL for (int n = 0; n < RUN / MMA_N; ++n) {
-    const float2 bias = *reinterpret_cast<const float2*>(bias_of(args, 0) + n * MMA_N + fragment_column());
+    const float2 bias = *reinterpret_cast<const float2*>(constant_of(args, FIRST_BIAS, n, fragment_column()));
     UNROLL for (int i = 0; i < FRAGMENT; ++i)
       sums[n][i] = i % 2 ? bias.y : bias.x;
   }
@@ -124,7 +130,7 @@ INLINE void multiply(const Arguments& args, Rows& rows, Expanded& sums) {
   cute::warpgroup_arrive();
   UNROLL for (int step = 0; step < K_CHUNKS * CHUNK_STEPS; ++step) {
     const uint32_t* words = rows.words[step];
-    const int offset = step / K_BLOCK_STEPS * RUN * K_BLOCK_BYTES + step % K_BLOCK_STEPS * STEP_BYTES;
+    const int offset = step / K_BLOCK_STEPS * SWIZZLE_ROWS * K_BLOCK_BYTES + step % K_BLOCK_STEPS * STEP_BYTES;
     wgmma<RUN>(sums, ACCUMULATE, words[0], words[1], words[2], words[3], advanced(weights, units(offset)));
   }
   cute::warpgroup_commit_batch();
@@ -169,6 +175,7 @@ INLINE void convolve_window(const Arguments& args, const Window& window) {
   const int slot = threadIdx.x / RUN_QUADS;
   const int quad = threadIdx.x % RUN_QUADS;
   const int channel = blockIdx.x * RUN + quad * QUAD;
+  const float* taps = constant_of(args, 0, quad / VECTOR_QUADS, quad % VECTOR_QUADS * QUAD);
   if (slot >= SLOTS) return;
   float sums[QUAD] = {};
   ROLLED for (int index = slot; index < args.tiles && channel < conv.padded_channels; index += SLOTS) {
@@ -183,8 +190,8 @@ INLINE void convolve_window(const Arguments& args, const Window& window) {
     };
     float values[OUTPUTS][QUAD];
     UNROLL for (int output = 0; output < OUTPUTS; ++output)
-      load_floats(bias_of(args, 1) + quad * QUAD, values[output]);
-    convolve(read, shared_at<float4>(args.taps_offset) + quad, RUN_QUADS, values);
+      load_floats(taps + SECOND_BIAS * VECTOR, values[output]);
+    convolve(read, reinterpret_cast<const float4*>(taps), VECTOR_QUADS, values);
     activate(values, SECOND_ACTIVATION, args.second_slope);
     const int first_row = blockIdx.z * conv.out_size[0] * conv.out_size[1];
     Element* column = static_cast<Element*>(args.output) + channel;
@@ -212,22 +219,41 @@ INLINE void squeeze(const Arguments& args, uint64_t* filled) {
   Barrier::wait(filled, SQUEEZE_WEIGHTS);
   __syncthreads();
   float* part = args.parts + ((int64_t(blockIdx.z) * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x) * args.squeezed;
-  matrix_times_vector(shared_at<Element>(0), args.squeeze_rows, RUN, means, [&](int unit, float sum) {
-    if (unit < args.squeezed) part[unit] = sum;
-  });
+  // The halves of a warp share the channels of each unit.
+  constexpr int WARP_UNITS = WARP_THREADS / 2;
+  const int half = lane_index() / WARP_UNITS;
+  for (int first = warp_index() * WARP_UNITS; first < args.squeezed; first += THREADS / 2) {
+    const int unit = first + lane_index() % WARP_UNITS;
+    float products[VECTOR] = {};
+    UNROLL for (int even = 0; even < RUN / VECTOR; even += 2) {
+      const int vector = even + half;
+      if (vector >= RUN / VECTOR) break;
+      float weights[VECTOR];
+      float values[VECTOR];
+      unpack(shared_at<Packed<VECTOR>>(0)[vector * args.squeezed + min(unit, args.squeezed - 1)], weights);
+      load_floats(means + vector * VECTOR, values);
+      UNROLL for (int i = 0; i < VECTOR; ++i)
+        products[i] += weights[i] * values[i];
+    }
+    float sum = 0.f;
+    UNROLL for (float product : products)
+      sum += product;
+    sum += __shfl_xor_sync(ALL_LANES, sum, WARP_UNITS);
+    if (half == 0 && unit < args.squeezed) part[unit] = sum;
+  }
 }
 
 KERNEL(hopper_expansion, THREADS, MIN_BLOCKS) {
   uint64_t* filled = shared_at<uint64_t>(args.barrier_offset);
-  const int squeeze_bytes = args.squeeze_rows * RUN * sizeof(Element);
-  const char* squeeze_weights = static_cast<const char*>(args.squeeze_weights) + blockIdx.x * squeeze_bytes;
+  const int squeeze_bytes = args.squeezed * RUN * sizeof(Element);
+  auto of_run = [](const void* all, int bytes) { return static_cast<const char*>(all) + blockIdx.x * bytes; };
+  const char* squeeze_weights = of_run(args.squeeze_weights, squeeze_bytes);
   if (threadIdx.x == 0) {
-    const char* constants = static_cast<const char*>(args.constants) + blockIdx.x * (WEIGHT_BYTES + VECTOR_BYTES);
     Barrier::init(filled, 1);
     cutlass::arch::fence_barrier_init();
-    Barrier::arrive_and_expect_tx(filled, WEIGHT_BYTES + VECTOR_BYTES);
-    cute::SM90_BULK_COPY_G2S::copy(constants, filled, shared, WEIGHT_BYTES);
-    cute::SM90_BULK_COPY_G2S::copy(constants + WEIGHT_BYTES, filled, shared + args.taps_offset, VECTOR_BYTES);
+    Barrier::arrive_and_expect_tx(filled, WEIGHT_BYTES + TAP_BYTES);
+    cute::SM90_BULK_COPY_G2S::copy(of_run(args.weights, WEIGHT_BYTES), filled, shared, WEIGHT_BYTES);
+    cute::SM90_BULK_COPY_G2S::copy(of_run(args.taps, TAP_BYTES), filled, shared + args.taps_offset, TAP_BYTES);
     if (SQUEEZES && blockIdx.y + blockIdx.z == 0)
       cute::SM90_BULK_COPY_G2S::PREFETCH::copy(squeeze_weights, squeeze_bytes);
     prefetch_upcoming(args.upcoming);

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from tvm_cutlass_eval.kernels.binding import constant, is_pointwise, kernel_call, padded
+from tvm_cutlass_eval.kernels.binding import constant, is_pointwise, kernel_call, padded, round_up
 from tvm_cutlass_eval.kernels.call import Address, Kernel, KernelCall
 from tvm_cutlass_eval.kernels.family import HOPPER, Family
-from tvm_cutlass_eval.kernels.hopper.expansion_choices import FAMILY_NAME, Tiling, candidates
+from tvm_cutlass_eval.kernels.hopper.expansion_choices import FAMILY_NAME, MOST_RUN, Block, Tiling, candidates
 from tvm_cutlass_eval.kernels.hopper.weights import channel_order, swizzled
 from tvm_cutlass_eval.kernels.jit.headers import ACTIVATION_CODES
 from tvm_cutlass_eval.kernels.simt import depthwise, excite, squeeze
@@ -56,7 +56,8 @@ def bind(pair: Pair, launch: Launch, kernel: Kernel, target: Target) -> tuple[Ke
     arguments: dict[str, Any] = {
         "conv": depthwise.conv_arguments(second, expanding, tile)
         | {"tiles_across": tiling.columns // tiling.tile_w},
-        "constants": constant(_constants(tiling, expanding, convolving)),
+        "weights": _weights(block, expanding),
+        "taps": _taps(block, expanding, convolving),
         "output": Address.of(y),
         "output_pitch": y.pitch,
         "in_channels": first.in_channels,
@@ -72,12 +73,11 @@ def bind(pair: Pair, launch: Launch, kernel: Kernel, target: Target) -> tuple[Ke
     later_calls = []
     if gate := block.gate:
         parts = Address(Buffer("scratch", "float32", math.prod(tiling.grid) * gate.squeezed))
-        weights = _by_run(tiling, gating[0]["w1"].constant().T, block.squeeze_rows).swapaxes(1, 2)
+        weights = _by_vector(gating[0]["w1"].constant().T, gate.channels, gate.squeezed).swapaxes(1, 2)
         arguments |= {
             "squeeze_weights": constant(weights),
             "parts": parts,
             "squeezed": gate.squeezed,
-            "squeeze_rows": block.squeeze_rows,
             "inverse_pixels": 1 / gate.pixels,
         }
         # Each pixel is read and then scaled by one thread, so the output can serve as the tensor between.
@@ -99,31 +99,30 @@ def bind(pair: Pair, launch: Launch, kernel: Kernel, target: Target) -> tuple[Ke
     return (kernel_call("hopper/expansion.cu", pair.dtype, target, defines, arguments, *shape), *later_calls)
 
 
-def _by_run(tiling: Tiling, rows: np.ndarray, width: int) -> np.ndarray:
-    """A row for each channel, as [runs, run, width]."""
-    runs = tiling.grid[0]
-    return padded(rows.reshape(len(rows), -1), (runs * tiling.run, width)).reshape(runs, tiling.run, width)
+def _by_vector(rows: np.ndarray, channels: int, width: int) -> np.ndarray:
+    """A row for each channel, as [vectors, channels, width]. Any last run finds zeros past the end."""
+    whole = padded(rows.reshape(len(rows), -1), (round_up(channels) + MOST_RUN - ALIGNMENT, width))
+    return whole.reshape(-1, ALIGNMENT, width)
 
 
-def _constants(tiling: Tiling, expanding: Launch, convolving: Launch) -> np.ndarray:
-    """For each run: the expansion's weights, and then the taps and the two biases in fp32."""
-    depth, taps = tiling.block.depth, math.prod(tiling.block.depthwise.kernel)
-    weights = _by_run(tiling, expanding["weight"].constant(), depth)[..., channel_order(depth)]
+def _weights(block: Block, expanding: Launch) -> Address:
+    rows = _by_vector(expanding["weight"].constant(), block.depthwise.out_channels, block.depth)
+    return constant(
+        swizzled(rows.reshape(-1, block.depth)[:, channel_order(block.depth)], np.arange(ALIGNMENT))
+    )
+
+
+def _taps(block: Block, expanding: Launch, convolving: Launch) -> Address:
+    """With the two biases, in fp32."""
     biases = (
         each["bias"].constant() if "bias" in each.workload.epilogue_steps else np.zeros(1)
         for each in (expanding, convolving)
     )
-    vectors = [
-        _by_run(tiling, convolving["weight"].constant(), taps),
-        *(_by_run(tiling, each, 1) for each in biases),
+    parts = [
+        _by_vector(each.astype(np.float32), block.depthwise.out_channels, each[0].size)
+        for each in (convolving["weight"].constant(), *biases)
     ]
-    parts = (
-        swizzled(weights.reshape(-1, depth), np.arange(tiling.run)),
-        np.concatenate([each.astype(np.float32) for each in vectors], axis=2).swapaxes(1, 2),
-    )
-    return np.concatenate(
-        [np.ascontiguousarray(part).reshape(len(part), -1).view(np.uint8) for part in parts], axis=1
-    )
+    return constant(np.concatenate(parts, axis=2).swapaxes(1, 2))
 
 
 FAMILY = Family(

@@ -27,7 +27,7 @@ FAMILY_NAME = "hopper_expansion"
 ELEMENT_BYTES = 2
 _TILES = ((1, 4), (2, 4), (1, 7), (2, 7))  # of outputs, for one thread
 _WARPGROUPS = (2, 4)
-_LEAST_RUN, _MOST_RUN = 24, 128
+_LEAST_RUN, MOST_RUN = 24, 128
 _MOST_SIDE = 32  # of a region
 _CHUNKS_IN_FLIGHT = 4
 _OTHER_REGISTERS = 24
@@ -67,10 +67,6 @@ class Block(NamedTuple):
     def depth(self) -> int:
         """Of the expansion's weights, in whole K blocks."""
         return round_up(self.expansion.in_channels, K_BLOCK_BYTES // ELEMENT_BYTES)
-
-    @property
-    def squeeze_rows(self) -> int:
-        return round_up(self.gate.squeezed) if self.gate else 0
 
     def spacing(self, axis: int) -> int:
         """Between a thread's outputs."""
@@ -125,7 +121,7 @@ class Tiling(NamedTuple):
         """The bytes of each part of shared memory, in order."""
         block, pitch = self.block, (self.run // ALIGNMENT | 1) * PIECE_BYTES
         return {
-            "weights": max(block.depth, block.squeeze_rows) * self.run * ELEMENT_BYTES,
+            "weights": max(block.depth, block.gate.squeezed if block.gate else 0) * self.run * ELEMENT_BYTES,
             "taps": (math.prod(block.depthwise.kernel) + 2) * self.run * FLOAT_BYTES,
             "window": math.prod(self.window) * pitch,
             "sums": (self.slots + 1) * self.run * FLOAT_BYTES if block.gate else 0,
@@ -206,7 +202,7 @@ def _tilings(block: Block) -> Iterator[Tiling]:
     for tile in _TILES:
         heights, widths = (_sides(block, axis, tile[axis]) for axis in range(2))
         for run, warpgroups, rows, columns in product(sorted(runs), _WARPGROUPS, heights, widths):
-            if run <= _MOST_RUN:
+            if run <= MOST_RUN:
                 yield Tiling(block, run, warpgroups, *tile, rows, columns)
 
 

@@ -207,8 +207,13 @@ def control_bytes(tile_n: int) -> int:
     return round_up(pipelines_bytes(MAX_STAGES) + BARRIER_BYTES, PIECE_BYTES) + FLOAT_BYTES * tile_n
 
 
-def stages(conv: Conv2d, plan: Cover, kernel: Kernel, target: Target) -> Stages | None:
-    """The deepest rings that fit the kernel's budget, or None."""
+def stages(
+    conv: Conv2d, plan: Cover, kernel: Kernel, target: Target, later_blocks: int = 0, later_bytes: int = 0
+) -> Stages | None:
+    """The deepest rings that fit the kernel's budget, or None.
+
+    Layers that follow in the same kernel add blocks of weights, and bytes that lie with the residual's.
+    """
     tile_m, tile_n, split = kernel["tile_m"], kernel["tile_n"], kernel["split"]
     n_tiles = ceil_div(conv.out_channels, tile_n)
     fetches = ceil_div(plan.fetches, split)
@@ -224,9 +229,11 @@ def stages(conv: Conv2d, plan: Cover, kernel: Kernel, target: Target) -> Stages 
     residual_bytes = (
         kernel["teams"] * tile_m * tile_n * element_bytes(conv.dtype) if conv.epilogue.residual else 0
     )
+    residual_bytes += later_bytes
     fixed_bytes = residual_bytes + control_bytes(tile_n)
     room = kernel["shared_kib"] * KIB - fixed_bytes
-    a_bytes, b_bytes, blocks = plan.stage_bytes, tile_n * K_BLOCK_BYTES, fetches * plan.blocks_per_fetch
+    a_bytes, b_bytes = plan.stage_bytes, tile_n * K_BLOCK_BYTES
+    blocks = fetches * plan.blocks_per_fetch + later_blocks
     useful_a = min(fetches * block_tiles, MAX_STAGES)
     ample_a = min(useful_a, _ample_stages(plan.fetch, fetches))
     weights_resident = blocks <= MAX_STAGES and blocks * b_bytes + ample_a * a_bytes <= room

@@ -3,7 +3,6 @@
 // parts of the hidden layer.
 #include "cluster.cuh"
 #include "simt/depthwise.cuh"
-#include "simt/matrix_vector.cuh"
 
 // Where things lie in shared memory, in bytes. The first five are copied there from `constants` as they
 // stand.
@@ -39,6 +38,8 @@ struct Arguments {
 };
 
 constexpr int MIN_BLOCKS = THREADS == 512 ? 1 : 2;
+constexpr int ROW_THREADS = 8;  // that share a row of a matrix
+constexpr int WARP_ROWS = WARP_THREADS / ROW_THREADS;
 
 static_assert(THREADS % WARP_THREADS == 0, "the shuffles need whole warps");
 
@@ -48,6 +49,26 @@ char shared[];
 template <class T = float>
 INLINE T* at(int offset) {
   return reinterpret_cast<T*>(shared + offset);
+}
+
+// Every warp runs as many passes as its first row needs, for the sake of the shuffles.
+template <class Finish>
+INLINE void matrix_times_vector(const Element* matrix, int rows, int columns, const float* vector,
+                                Finish finish) {
+  for (int first = warp_index() * WARP_ROWS; first < rows; first += blockDim.x / ROW_THREADS) {
+    const int row = first + threadIdx.x % WARP_THREADS / ROW_THREADS;
+    float sum = 0.f;
+    for (int column = threadIdx.x % ROW_THREADS * VECTOR; column < columns; column += ROW_THREADS * VECTOR) {
+      float weights[VECTOR];
+      float values[VECTOR];
+      unpack(load(matrix, row * columns + column), weights);
+      load_floats(vector + column, values);
+      UNROLL for (int i = 0; i < VECTOR; ++i)
+        sum += weights[i] * values[i];
+    }
+    sum = sum_lanes<ROW_THREADS>(sum);
+    if (threadIdx.x % ROW_THREADS == 0) finish(row, sum);
+  }
 }
 
 INLINE void convolve_run(const Arguments& args, int run) {
