@@ -7,10 +7,10 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from tvm_cutlass_eval.plan import views
-from tvm_cutlass_eval.plan.plan import Launch, Plan
+from tvm_cutlass_eval.plan.plan import Buffer, Launch, Plan, View
 from tvm_cutlass_eval.plan.workload import Pair
 
-_REACH = 3  # the second launch may move ahead of a side branch this long
+_REACH = 3  # how far apart the two may be, with a side branch between them
 
 
 def pair_launches(plan: Plan, has_kernel: Callable[[Pair], bool]) -> Plan:
@@ -21,15 +21,18 @@ def pair_launches(plan: Plan, has_kernel: Callable[[Pair], bool]) -> Plan:
     def takes_a_follower(index: int) -> bool:
         first = launches[index]
         for later in range(index + 1, min(index + 1 + _REACH, len(launches))):
-            second, middle = launches[later], first.outputs[0]
-            if not _can_follow_at_once(first, launches[index + 1 : later], second):
+            between, second, middle = launches[index + 1 : later], launches[later], first.outputs[0]
+            goes_first = all(_are_independent(second, launch) for launch in between)
+            goes_last = all(_are_independent(first, launch) for launch in between)
+            if not (_can_follow_at_once(first, second) and (goes_first or goes_last)):
                 continue
             keeps_first = uses[middle.buffer] > 2 or middle.buffer.kind == "output"
             pair = Pair(
                 dtype=middle.dtype, first=first.workload, second=second.workload, keeps_first=keeps_first
             )
             if has_kernel(pair):
-                launches[index] = joined(pair, first, launches.pop(later))
+                both = joined(pair, first, second)
+                launches[index : later + 1] = [both, *between] if goes_first else [*between, both]
                 return True
         return False
 
@@ -66,15 +69,23 @@ def members(launch: Launch) -> list[Launch]:
     return [*members(first), second]
 
 
-def _can_follow_at_once(first: Launch, between: list[Launch], second: Launch) -> bool:
+def _can_follow_at_once(first: Launch, second: Launch) -> bool:
     """Whether `second` reads just what `first` writes, and nothing stops them from running side by side."""
     if not second.inputs or not views.same_place(first.outputs[0], second.inputs[0]):
         return False
-    if first.outputs[0].shape[-1:] != second.inputs[0].shape[-1:]:
-        return False
-    written = {view.buffer for launch in between for view in launch.outputs}
-    touched = {view.buffer for launch in (first, *between) for view in (*launch.inputs, *launch.outputs)}
-    reads_too_early = any(view.buffer in written for view in second.inputs) or any(
-        view.buffer is first.outputs[0].buffer for view in second.inputs[1:]
+    return (
+        first.outputs[0].shape[-1:] == second.inputs[0].shape[-1:]
+        and _buffers(first.outputs).isdisjoint(_buffers(second.inputs[1:]))
+        and second.outputs[0].buffer not in _buffers(first.inputs + first.outputs)
     )
-    return not reads_too_early and second.outputs[0].buffer not in touched
+
+
+def _are_independent(a: Launch, b: Launch) -> bool:
+    return all(
+        _buffers(one.outputs).isdisjoint(_buffers(other.inputs + other.outputs))
+        for one, other in ((a, b), (b, a))
+    )
+
+
+def _buffers(some: tuple[View, ...]) -> set[Buffer]:
+    return {view.buffer for view in some}
