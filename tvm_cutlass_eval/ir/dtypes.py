@@ -5,6 +5,8 @@ import numpy as np
 
 HALVES = ("float16", "bfloat16")
 FLOATS = (*HALVES, "float32")
+FP8 = "float8_e4m3fn"
+EIGHT_BITS = ("int8", "uint8", FP8)  # what a tensor may be quantised to
 
 
 def widened(dtype: str) -> str:

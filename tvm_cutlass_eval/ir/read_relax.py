@@ -11,11 +11,12 @@ from tvm import relax
 from tvm_cutlass_eval.ir import build
 from tvm_cutlass_eval.ir.graph import Composite, Graph, Node
 from tvm_cutlass_eval.ir.operators import ALONG_AXIS, ATTENTION, ELEMENTWISE, POOLS, REDUCTIONS
+from tvm_cutlass_eval.ir.quantization import QUANTIZERS
 from tvm_cutlass_eval.ir.relax_form import holds_tensors, is_constant, layer_name
 from tvm_cutlass_eval.ir.symbols import Symbols, coefficient
 
 # Passes may change these operators' attributes. Any other is written back as it came, on new arguments.
-_REBUILT = ELEMENTWISE | REDUCTIONS | ALONG_AXIS | POOLS | ATTENTION | {
+_REBUILT = ELEMENTWISE | REDUCTIONS | ALONG_AXIS | POOLS | ATTENTION | QUANTIZERS | {
     "broadcast_to", "concat", "image.resize2d", "matmul", "nn.adaptive_avg_pool2d", "nn.conv2d",
     "nn.group_norm", "nn.layer_norm", "nn.pad", "nn.rms_norm", "permute_dims", "reshape", "strided_slice",
 }  # fmt: skip
@@ -153,8 +154,8 @@ def _static_sizes(expressions: Iterable[relax.Expr]) -> Iterator[int]:
 
 def _constant(expr: relax.Expr) -> Node:
     dtype = str(expr.ty.dtype.dtype)
-    # NumPy cannot borrow bfloat16.
-    value = expr.value.numpy() if dtype == "bfloat16" else np.from_dlpack(expr.value)
+    # NumPy cannot borrow bfloat16 or fp8.
+    value = expr.value.numpy() if dtype.startswith(("bfloat16", "float8")) else np.from_dlpack(expr.value)
     node = build.constant(value, layer_name(expr), dtype)
     node.original = expr
     return node
@@ -190,6 +191,8 @@ def _tidy(node: Node, literals: tuple[Any, ...]) -> Node:
         attrs["scale"] = x.shape[-1] ** -0.5 if attrs["scale"] is None else attrs["scale"]
         if attrs["window_size"] is None:
             del attrs["window_size"]
+    elif node.op in QUANTIZERS:
+        attrs["axis"] = attrs["axis"] % x.rank if node.args[1].rank else 0
     elif node.op == "permute_dims":
         attrs["axes"] = tuple(axis % x.rank for axis in attrs["axes"] or reversed(range(x.rank)))
     elif node.op in REDUCTIONS:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from tvm_cutlass_eval.ir import build
+from tvm_cutlass_eval.ir import build, quantization
 from tvm_cutlass_eval.ir.graph import Graph, Node, Shape
 from tvm_cutlass_eval.ir.operators import (
     ATTENTION,
@@ -50,7 +50,7 @@ def well_typed(node: Node) -> str | None:
         return f"it holds {node.value.dtype}, and says {node.dtype}"
     if node.op in (*MOVES, "concat", "add", "multiply") and any(x.dtype != node.dtype for x in node.args):
         return f"it gives {node.dtype} from {[arg.dtype for arg in node.args]}"
-    return None
+    return quantization.fault(node) if node.op in quantization.QUANTIZERS else None
 
 
 def canonical(node: Node) -> str | None:
@@ -98,6 +98,8 @@ def _inferred_shape(node: Node) -> Shape | None:
     match node.op:
         case "reshape":
             return node.shape if math.prod(shapes[0]) == node.size else shapes[0]
+        case "quantize" | "dequantize":
+            return shapes[0]
         case "broadcast_to":
             return np.broadcast_shapes(shapes[0], node.shape)
         case "permute_dims":

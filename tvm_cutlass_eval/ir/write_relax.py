@@ -12,6 +12,7 @@ from tvm_cutlass_eval.ir.build import as_slice
 from tvm_cutlass_eval.ir.extra_operators import extra_operator
 from tvm_cutlass_eval.ir.graph import Graph, Node
 from tvm_cutlass_eval.ir.operators import ATTENTION
+from tvm_cutlass_eval.ir.quantization import QUANTIZERS
 from tvm_cutlass_eval.ir.relax_form import holds_tensors, named_constant
 from tvm_cutlass_eval.ir.symbols import StandInClash, Symbols, coefficient
 
@@ -93,6 +94,8 @@ def expression(node: Node, args: list[relax.Expr], shape: Sequence[Any] | None =
     if op in ("reshape", "broadcast_to"):
         return function(args[0], shape or node.shape)
     if op in ("matmul", "nn.conv2d") and node.dtype != str(args[0].ty.dtype.dtype):
+        return function(*args, **attrs, out_dtype=node.dtype)
+    if op in QUANTIZERS:
         return function(*args, **attrs, out_dtype=node.dtype)
     if op == "concat":
         return function(args, **attrs)

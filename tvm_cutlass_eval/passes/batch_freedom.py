@@ -17,6 +17,7 @@ from tvm_cutlass_eval.ir.read_relax import read_relax
 from tvm_cutlass_eval.ir.relax_form import shape_of
 from tvm_cutlass_eval.passes.batch_axis import FIRST_AXIS, MayMix, Place, follow_batch
 from tvm_cutlass_eval.passes.canonicalize import canonicalize
+from tvm_cutlass_eval.passes.expand_quantizers import expand_quantizers
 from tvm_cutlass_eval.passes.lower_einsum import lower_einsum
 from tvm_cutlass_eval.runtime.manifest import Batching
 
@@ -47,6 +48,7 @@ def _obstacle(functions: Sequence[tvm.relax.Function], batched: Sequence[int]) -
     programs = set()
     for function in functions:
         graph = read_relax(function)
+        expand_quantizers(graph)
         lower_einsum(graph)
         canonicalize(graph)
         batch = graph.inputs[0].shape[0]

@@ -15,6 +15,7 @@ from tvm_cutlass_eval.passes.canonicalize import canonicalize
 from tvm_cutlass_eval.passes.convert_to_nhwc import convert_to_nhwc
 from tvm_cutlass_eval.passes.crop_kernels import crop_kernels
 from tvm_cutlass_eval.passes.distribute_tables import distribute_tables
+from tvm_cutlass_eval.passes.expand_quantizers import expand_quantizers
 from tvm_cutlass_eval.passes.fold_norm_weights import fold_norm_weights
 from tvm_cutlass_eval.passes.fold_padding import fold_padding
 from tvm_cutlass_eval.passes.fold_scales import fold_scales
@@ -45,6 +46,7 @@ PHASES: dict[str, tuple[Pass, ...]] = {
     # Patterns are sought while the graph still has the shape that its author gave it, and before any of
     # their constants is folded away. They compare tensors by identity, so duplicates go first.
     "1-recognized": (
+        expand_quantizers,
         lower_einsum,
         canonicalize,
         lower_volumes,

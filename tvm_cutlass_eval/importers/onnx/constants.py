@@ -40,5 +40,8 @@ class Constants:
         """All of the node's inputs must be here."""
         self._recipes.update(dict.fromkeys(filter(None, node.output), node))
 
+    def recipe(self, name: str) -> onnx.NodeProto | None:
+        return self._recipes.get(name)
+
     def among(self, names: Iterable[str]) -> dict[str, np.ndarray]:
         return {name: self[name] for name in names if name in self}

@@ -18,6 +18,7 @@ from tvm_cutlass_eval.importers.onnx.constants import Constants
 from tvm_cutlass_eval.importers.onnx.file import SMALL_TENSOR, OnnxFile, subgraphs, widen
 from tvm_cutlass_eval.importers.onnx.functions import DEFINED_BY_OTHERS, definition
 from tvm_cutlass_eval.importers.onnx.runtime import NodeEvaluator, brief
+from tvm_cutlass_eval.importers.onnx.scales import QuantizedWeight, plain_scales
 from tvm_cutlass_eval.importers.onnx.sizes import CORRECTED, corrected_shape
 
 _NUMBER_TYPES = {
@@ -41,6 +42,8 @@ class StaticGraph:
     outputs: list[str] = field(default_factory=list)
     nodes: list[onnx.NodeProto] = field(default_factory=list)
     constants: dict[str, np.ndarray] = field(default_factory=dict)
+    # The 8-bit form of those constants that are the weights of layers, and have one.
+    quantized: dict[str, QuantizedWeight] = field(default_factory=dict)
     types: dict[str, onnx.TypeProto] = field(default_factory=dict)
 
     def shape(self, name: str) -> tuple[int, ...] | None:
@@ -67,10 +70,25 @@ def fold(file: OnnxFile) -> StaticGraph:
     graph.nodes = kept[::-1]
     graph.constants = folder.constants.among(name for name in graph.types if name in live)
     for node in graph.nodes:
+        is_layer = node.op_type in ("Conv", "Gemm", "MatMul") and len(node.input) > 1
+        if is_layer and (weight := _quantized_weight(folder.constants, node.input[1])):
+            graph.quantized[node.input[1]] = weight
         for index, name in enumerate(node.output):
             if index and name not in live and node.op_type != "Split" and node.op_type != "TopK":
                 node.output[index] = ""
     return graph
+
+
+def _quantized_weight(constants: Constants, name: str) -> QuantizedWeight | None:
+    node = constants.recipe(name)
+    if node is not None and node.op_type == "Transpose":
+        weight = _quantized_weight(constants, node.input[0])
+        return weight and weight.transposed(attributes(node).get("perm", range(weight.steps.ndim)[::-1]))
+    if node is None or node.op_type != "DequantizeLinear":
+        return None
+    steps, scale, *zero = (constants[each] for each in node.input if each)
+    scales = plain_scales(steps.shape, steps.dtype.name, scale, next(iter(zero), None), attributes(node))
+    return scales and QuantizedWeight(steps, scales)
 
 
 def attributes(node: onnx.NodeProto) -> dict:

@@ -70,7 +70,8 @@ def _convert_nodes(
     graph: StaticGraph, values: dict[str, Value], builder: relax.BlockBuilder
 ) -> list[relax.Expr]:
     for proto in graph.nodes:
-        node = OnnxNode(proto, [values.get(name) for name in proto.input], graph.opset, builder)
+        inputs = [values.get(name) for name in proto.input]
+        node = OnnxNode(proto, inputs, graph.opset, builder, graph.quantized)
         try:
             if proto.op_type in DEFINED_BY_OTHERS:
                 raise Unsupported("the types of its inputs are not known")

@@ -48,7 +48,7 @@ def _conv(node: OnnxNode) -> relax.Expr:
     convolve = (op.nn.conv1d, op.nn.conv2d, op.nn.conv3d)[len(strides) - 1]
     padding = _padding(node, strides, extents)
     groups = node.attrs.get("group", 1)
-    return _with_bias(node, convolve(node.input(0), node.input(1), strides, padding, dilations, groups))
+    return _with_bias(node, convolve(node.input(0), node.weight(), strides, padding, dilations, groups))
 
 
 def _conv_transpose(node: OnnxNode) -> relax.Expr:
@@ -111,8 +111,10 @@ def _gemm(node: OnnxNode) -> relax.Expr:
         return tensor if scale == 1 else op.multiply(tensor, node.scalar(scale))
 
     attrs = node.attrs
+    transposed, alpha = attrs.get("transB", 0), attrs.get("alpha", 1)
+    weight = node.quantized_weight(transposed) if alpha == 1 else None
     product = op.matmul(
-        operand(0, attrs.get("transA", 0)), operand(1, attrs.get("transB", 0), attrs.get("alpha", 1))
+        operand(0, attrs.get("transA", 0)), operand(1, transposed, alpha) if weight is None else weight
     )
     beta = attrs.get("beta", 1) if node.has(2) else 0
     return op.add(product, operand(2, False, beta)) if beta else product
@@ -128,6 +130,6 @@ CONVERTERS: dict[str, Converter] = {
     "GlobalLpPool": _global_lp_pool,
     "GlobalMaxPool": lambda node: op.max(node.input(0), _spatial_axes(node), keepdims=True),
     "LpPool": _pool,
-    "MatMul": lambda node: op.matmul(*node.operands()),
+    "MatMul": lambda node: op.matmul(node.input(0), node.weight()),
     "MaxPool": _pool,
 }

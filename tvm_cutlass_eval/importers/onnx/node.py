@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from tvm import relax
 
 from tvm_cutlass_eval.importers.failures import Unsupported
 from tvm_cutlass_eval.importers.onnx.fold import attributes
+from tvm_cutlass_eval.importers.onnx.scales import QuantizedWeight, Scales
 from tvm_cutlass_eval.ir.relax_builder import RelaxBuilder
 from tvm_cutlass_eval.ir.relax_form import shape_of
 
@@ -20,11 +21,17 @@ Converter = Callable[["OnnxNode"], Any]  # gives an expression, or a tuple with 
 
 class OnnxNode(RelaxBuilder):
     def __init__(
-        self, proto: onnx.NodeProto, inputs: Sequence[Value | None], opset: int, blocks: relax.BlockBuilder
+        self,
+        proto: onnx.NodeProto,
+        inputs: Sequence[Value | None],
+        opset: int,
+        blocks: relax.BlockBuilder,
+        quantized: Mapping[str, QuantizedWeight],
     ) -> None:
         self.proto = proto
         self.inputs = inputs
         self.opset = opset
+        self._quantized = quantized
         self.attrs = attributes(proto)
         super().__init__(blocks, self._layer_name())
 
@@ -36,6 +43,21 @@ class OnnxNode(RelaxBuilder):
 
     def input(self, index: int) -> relax.Expr:
         return self.tensor(self.array(index)) if self.is_constant(index) else self.inputs[index]
+
+    def quantized_weight(self, transposed: bool = False) -> relax.Expr | None:
+        """A layer's second input, if it is a constant in 8 bits."""
+        if (weight := self._quantized.get(self.proto.input[1])) is None:
+            return None
+        steps, scales = weight.transposed((1, 0)) if transposed else weight
+        return self.dequantized(self.tensor(steps, steps.dtype.name), scales)
+
+    def weight(self) -> relax.Expr:
+        weight = self.quantized_weight()
+        return self.input(1) if weight is None else weight
+
+    def dequantized(self, steps: relax.Expr, scales: Scales) -> relax.Expr:
+        operands = self.tensor(scales.scale), self.tensor(scales.zero)
+        return self.emit(relax.op.dequantize(steps, *operands, scales.axis, "float32"))
 
     def operands(self) -> list[relax.Expr]:
         return [self.input(index) for index in range(len(self.inputs))]

@@ -1,0 +1,86 @@
+"""Relax's `quantize` and `dequantize`: their form in a graph, and their values.
+
+Both take (tensor, scale, zero point) and have an `axis`. The scale is an fp32 constant of shape () or, along
+the axis, (channels,). The zero point is a constant of the same shape; for fp8 it is an int8 zero.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from tvm_cutlass_eval.ir import build
+from tvm_cutlass_eval.ir.dtypes import EIGHT_BITS, FP8
+from tvm_cutlass_eval.ir.graph import Node
+
+QUANTIZERS = frozenset({"quantize", "dequantize"})
+
+
+def quantize(x: Node, scale: Any, dtype: str, axis: int = 0, layer: str = "") -> Node:
+    """Symmetric. A constant is quantised at once."""
+    scale = np.asarray(scale, "float32")
+    zero = np.zeros(scale.shape, "int8" if dtype == FP8 else dtype)
+    if x.is_constant:
+        return build.constant(quantized(x.value, scale, zero, axis, dtype), x.layer, dtype)
+    operands = build.constant(scale, layer), build.constant(zero, dtype=zero.dtype.name)
+    return Node("quantize", (x, *operands), x.shape, dtype, {"axis": axis})
+
+
+def dequantize(q: Node, scale: Any, axis: int = 0) -> Node:
+    """Symmetric."""
+    zero = build.constant(np.zeros(np.shape(scale)), dtype="int8" if q.dtype == FP8 else q.dtype)
+    return Node("dequantize", (q, build.constant(scale), zero), q.shape, "float32", {"axis": axis})
+
+
+def is_quantized_weight(node: Node) -> bool:
+    return node.op == "dequantize" and node.args[0].is_constant
+
+
+def fault(node: Node) -> str | None:
+    """What keeps a `quantize` or a `dequantize` from the form above."""
+    x, scale, zero = node.args
+    if (node if node.op == "quantize" else x).dtype not in EIGHT_BITS:
+        return f"its type is not one of {', '.join(EIGHT_BITS)}"
+    if not (scale.is_constant and zero.is_constant):
+        return "its scale and zero point are not constants"
+    if scale.shape != zero.shape or scale.shape not in ((), x.shape[node.attrs["axis"] :][:1]):
+        return "its scale and zero point are neither by tensor nor by channel"
+    return None
+
+
+def along(values: np.ndarray, axis: int, rank: int) -> np.ndarray:
+    """A scale or a zero point in fp32, shaped to broadcast over its tensor."""
+    return values.astype("float32").reshape(values.shape + (1,) * (rank - 1 - axis) * values.ndim)
+
+
+def limits(dtype: str) -> tuple[float, float]:
+    info = ml_dtypes.finfo(dtype) if "float" in dtype else np.iinfo(dtype)
+    return float(info.min), float(info.max)
+
+
+def quantized(x: np.ndarray, scale: np.ndarray, zero: np.ndarray, axis: int, dtype: str) -> np.ndarray:
+    steps = x / along(scale, axis, x.ndim)
+    if dtype != FP8:
+        steps = np.rint(steps) + along(zero, axis, x.ndim)
+    return np.clip(steps, *limits(dtype)).astype(dtype)
+
+
+def dequantized(q: np.ndarray, scale: np.ndarray, zero: np.ndarray, axis: int) -> np.ndarray:
+    return (q.astype("float32") - along(zero, axis, q.ndim)) * along(scale, axis, q.ndim)
+
+
+def nearest_fp8(apply: Callable[..., Any], x: Any, dtype: str) -> Any:
+    """In fp32 arithmetic, where `apply(op, *tensors_or_numbers)` is a Relax operator. It saturates.
+
+    It rounds to a multiple of the format's spacing there. Every step but that rounding is exact.
+    """
+    info = ml_dtypes.finfo(dtype)
+    x = apply("clip", x, min=float(info.min), max=float(info.max))
+    magnitude, binade = apply("abs", x), float(info.tiny)
+    # A binary search for the largest power of two within the magnitude.
+    for bit in reversed(range(info.nexp)):
+        larger = apply("multiply", binade, 2.0**2**bit)
+        binade = apply("where", apply("greater_equal", magnitude, larger), larger, binade)
+    spacing = apply("multiply", binade, float(info.eps))
+    return apply("multiply", apply("round", apply("divide", x, spacing)), spacing)

@@ -1,0 +1,66 @@
+"""Writes as arithmetic each `quantize` and `dequantize` that no layer has taken. Weights become floats."""
+
+from typing import Any
+
+from tvm_cutlass_eval.ir import build
+from tvm_cutlass_eval.ir.dtypes import FP8
+from tvm_cutlass_eval.ir.graph import Graph, Node, rewrite
+from tvm_cutlass_eval.ir.operators import MOVES
+from tvm_cutlass_eval.ir.quantization import QUANTIZERS, along, dequantized, limits, nearest_fp8
+
+
+def expand_quantizers(graph: Graph) -> None:
+    if not any(node.op in QUANTIZERS for node in graph.nodes()):
+        return
+    rewrite(graph, _quantize, _dequantize, _cast_from_fp8)
+    graph.outputs = [_in_fp32(y) if y.dtype == FP8 else y for y in graph.outputs]
+
+
+def _quantize(node: Node) -> Node | None:
+    if node.op != "quantize":
+        return None
+    scale, zero = _operands(node)
+    steps = _apply("divide", build.cast(node.args[0], "float32"), scale)
+    if node.dtype == FP8:
+        return build.cast(nearest_fp8(_apply, steps, FP8), FP8)
+    steps = _apply("round", steps)
+    low, high = limits(node.dtype)
+    steps = _apply("clip", build.add(steps, zero) if zero.value.any() else steps, min=low, max=high)
+    return build.cast(steps, node.dtype)
+
+
+def _dequantize(node: Node) -> Node | None:
+    if node.op != "dequantize":
+        return None
+    q = node.args[0]
+    if q.is_constant:
+        value = dequantized(q.value, node.args[1].value, node.args[2].value, node.attrs["axis"])
+        return build.constant(value, q.layer, node.dtype)
+    scale, zero = _operands(node)
+    steps = build.add(_in_fp32(q), build.revalued(zero, -zero.value)) if zero.value.any() else _in_fp32(q)
+    return build.cast(build.multiply(steps, scale), node.dtype)
+
+
+def _cast_from_fp8(node: Node) -> Node | None:
+    x = node.args[0]
+    is_needless = node.op == "astype" and x.dtype == FP8 and x.op in (*MOVES, "astype", "concat")
+    return build.cast(_in_fp32(x), node.dtype) if is_needless else None
+
+
+def _in_fp32(q: Node) -> Node:
+    """What was rounded to fp8 only to be widened again stays in fp32."""
+    if q.dtype == FP8 and q.op == "astype":
+        return q.args[0]
+    if q.dtype == FP8 and q.op in (*MOVES, "concat"):
+        return Node(q.op, tuple(map(_in_fp32, q.args)), q.shape, "float32", q.attrs)
+    return build.cast(q, "float32")
+
+
+def _operands(node: Node) -> list[Node]:
+    return [build.constant(along(x.value, node.attrs["axis"], node.rank), x.layer) for x in node.args[1:]]
+
+
+def _apply(op: str, *args: Node | float, **attrs: Any) -> Node:
+    node = build.elementwise(op, *(x if isinstance(x, Node) else build.constant(x) for x in args), **attrs)
+    node.dtype = "bool" if op == "greater_equal" else node.dtype
+    return node
