@@ -94,7 +94,7 @@ def _digest(path: Path) -> str | None:
 
 
 @functools.cache
-def _package_digests() -> list[str | None]:
+def package_digests() -> list[str | None]:
     return [_digest(path) for path in sorted(PACKAGE.rglob("*")) if path.suffix in _SOURCE_SUFFIXES]
 
 
@@ -105,4 +105,4 @@ def _toolchain() -> list[object]:
     except MissingRequirement:  # the kernels may be cached
         nvcc = None
     host = platform.machine(), platform.libc_ver(), os.environ.get("CXX")
-    return [_package_digests(), [version(name) for name in _LIBRARIES], nvcc, host]
+    return [package_digests(), [version(name) for name in _LIBRARIES], nvcc, host]

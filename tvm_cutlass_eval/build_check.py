@@ -20,6 +20,7 @@ class Checked:
     verdict: Verdict
     reference: Reference
     place: str
+    forced: Verdict | None = None
 
 
 def gpu_for(artifact: Artifact, wanted: torch.device | None = None) -> torch.device | None:
@@ -48,7 +49,12 @@ def check_build(
             reference = replace(reference, own_errors={})
     run = _on_cpu_executor(model, settings) if gpu is None else GraphRunner(artifact, gpu).infer
     place = CPU_EXECUTOR if gpu is None else f"the {torch.cuda.get_device_name(gpu)}"
-    return Checked(check(run, reference, settings.accumulate), reference, place)
+    verdict, forced = check(run, reference, settings.accumulate), None
+    if model.quantizes:
+        from tvm_cutlass_eval.quantization.forced_check import forced_check
+
+        forced = forced_check(reference, settings, gpu)
+    return Checked(forced if forced and forced.status == "wrong" else verdict, reference, place, forced)
 
 
 def _on_cpu_executor(model: Model, settings: Settings) -> Callable[[Tensors], Tensors]:

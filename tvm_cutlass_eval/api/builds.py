@@ -14,18 +14,27 @@ from tvm_cutlass_eval.build_cache import cutlass_build
 from tvm_cutlass_eval.build_check import check_build, gpu_for
 from tvm_cutlass_eval.errors import BuildError, Error, InputError, describe
 from tvm_cutlass_eval.measure.samples import with_samples
+from tvm_cutlass_eval.quantization.request import in_dtype
 from tvm_cutlass_eval.runtime.artifact import Artifact, read_artifact
 from tvm_cutlass_eval.runtime.compiled import CompiledModel
 from tvm_cutlass_eval.runtime.manifest import Manifest, Shapes
 from tvm_cutlass_eval.runtime.structure import to_json
 from tvm_cutlass_eval.settings import Settings
-from tvm_cutlass_eval.zoo.model import Model
+from tvm_cutlass_eval.zoo.model import Model, UserData
+
+_UNCALIBRATED = (
+    "the model is calibrated on its example inputs, which is good for timing only; give calibration="
+)
 
 
 def build_source(
-    source: Source, options: Options, more_shapes: Sequence[Shapes] = (), builds_new_shapes: bool = False
+    source: Source,
+    options: Options,
+    more_shapes: Sequence[Shapes] = (),
+    builds_new_shapes: bool = False,
+    data: UserData | None = None,
 ) -> CompiledModel:
-    builder = _Builder(source, options, builds_new_shapes)
+    builder = _Builder(source, options, builds_new_shapes, data)
     own = tuple(tuple(each.shape) for each in source.examples)
     return CompiledModel(builder.build(list(dict.fromkeys([own, *more_shapes]))), builder)
 
@@ -33,17 +42,28 @@ def build_source(
 class _Builder:
     """A `runtime.compiled.Origin`."""
 
-    def __init__(self, source: Source, options: Options, builds_new_shapes: bool) -> None:
+    def __init__(
+        self, source: Source, options: Options, builds_new_shapes: bool, data: UserData | None
+    ) -> None:
         self._gpu = next((each.device for each in source.examples if each.is_cuda), None)
         own_dtype = torch.bfloat16 if source.floating == torch.bfloat16 else torch.float16
         self._settings, self._check = options.settings(own_dtype, self._gpu), options.check
         self._source: Source | None = source  # dropped after its last use, for it holds the examples
         self._builds_new_shapes = builds_new_shapes
         self._traced: list[Traced] = []
+        self._data = data
 
     def build(self, shapes: Sequence[Shapes]) -> Artifact:
         assert self._source is not None
-        traced = [self._source.trace(self._source.examples_at(each)) for each in shapes]
+        traced: list[Traced] = []
+        for sizes in shapes:
+            new = self._source.trace(self._source.examples_at(sizes))
+            first = next((each.model for each in self._traced or traced), None)
+            traced.append(
+                replace(new, model=in_dtype(new.model, self._settings, data=self._data, like=first))
+            )
+        if not (self._data or self._traced) and traced[0].model.original is not traced[0].model:
+            warnings.warn(_UNCALIBRATED, stacklevel=4)
         artifact = self._linked(traced)
         if self._check != "off":
             for built, each in zip(artifact.each_shape(), traced, strict=True):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from tvm_cutlass_eval.settings import FilePath, Settings, one_of, settings_from_options
+from tvm_cutlass_eval.settings import MODEL_DTYPES, FilePath, Settings, one_of, settings_from_options
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,7 @@ class Options:
     accumulate: str = "fp32"
     keep_fp32: str | Sequence[str] = ()
     tuning_logs: FilePath | Sequence[FilePath] = ()
+    keep_fp16: str | Sequence[str] = ()
 
     def __post_init__(self) -> None:
         """Refuses a bad one before any work."""
@@ -27,7 +28,15 @@ class Options:
     def settings(self, default_dtype: torch.dtype, gpu: torch.device | None) -> Settings:
         dtype, arch = self.dtype or default_dtype, self.arch or gpu
         return settings_from_options(
-            self.fusion, dtype, arch, self.kernels, self.accumulate, self.keep_fp32, self.tuning_logs
+            self.fusion,
+            dtype,
+            arch,
+            self.kernels,
+            self.accumulate,
+            self.keep_fp32,
+            self.tuning_logs,
+            self.keep_fp16,
+            MODEL_DTYPES,
         )
 
 

@@ -18,9 +18,10 @@ class Benchmark:
     p10_ms: float
     p90_ms: float
     spread: float  # the interquartile range over the median
-    rel_l2: float  # against the model in fp32
+    rel_l2: float  # against the model in fp32, or its quantised graph computed exactly
     kernel_count: int | None
     peak_bytes: int
+    quantization_cost: float | None = None  # the error of that graph against fp32
 
 
 def load(path: str | os.PathLike[str]) -> CompiledModel:
@@ -57,4 +58,5 @@ def benchmark(model: CompiledModel, *inputs: Any, seconds: float = 0.3, **named_
             runner.set_inputs(tensors)
         timing = time_one(runner.run, seconds)
     times = timing.median_ms, timing.p10_ms, timing.p90_ms, timing.spread
-    return Benchmark(*times, verdict.rel_l2, runner.kernel_count, runner.peak_bytes)
+    cost = built.quantization.cost if built.quantization else None
+    return Benchmark(*times, verdict.rel_l2, runner.kernel_count, runner.peak_bytes, cost)

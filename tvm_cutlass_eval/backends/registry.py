@@ -30,6 +30,7 @@ class BackendSpec:
     # Which of the fusion levels that were asked for get a cell. "own" is one cell that fuses as it sees fit.
     fusion_cells: Literal["each", "highest", "own"] = "own"
     accumulates: bool = False  # it follows --accumulate
+    runs_8_bits: bool = False
     isolated: bool = True  # it builds in a process of its own; otherwise in the one that times it
     delays_its_row: bool = False  # it is not isolated, and its build is slow
     alters_dynamo: bool = False  # for its whole process, so a row builds it last
@@ -70,6 +71,7 @@ BACKENDS = {
             ".cutlass",
             fusion_cells="each",
             accumulates=True,
+            runs_8_bits=True,
             lists_launches=True,
             label="CUTLASS",
             colours=("#b5ddcc", "#62b394", "#1b7f5c"),
@@ -107,6 +109,7 @@ BACKENDS = {
             "tensorrt",
             ".tensorrt.backend",
             aliases=("trt",),
+            runs_8_bits=True,
             provider="tensorrt",
             label="TensorRT",
             colours=("#8c6d31",),

@@ -23,8 +23,10 @@ from tvm_cutlass_eval.measure.accuracy import DEFAULT_TOLERANCES, FP16_ACCUMULAT
 from tvm_cutlass_eval.measure.gpu_lock import gpu_lock
 from tvm_cutlass_eval.plan.plan import Buffer, Launch, Plan, View
 from tvm_cutlass_eval.plan.reference import compute
+from tvm_cutlass_eval.quantization.costs import layer_costs
+from tvm_cutlass_eval.quantization.model import QuantizedModel
 from tvm_cutlass_eval.records.layers import Fault, LayerTrace, TracedLaunch
-from tvm_cutlass_eval.settings import Settings
+from tvm_cutlass_eval.settings import Settings, float_dtype
 from tvm_cutlass_eval.target import resolve_target
 from tvm_cutlass_eval.torch_flags import tf32
 from tvm_cutlass_eval.tuning.select import select_kernels
@@ -73,7 +75,7 @@ def trace_layers(model: Model, settings: Settings, device: str, tolerance: float
     """`tolerance` is that of the model's outputs."""
     plan = compiler.plan(model.to_relax(), replace(settings, dump=None))
     inputs = model.example_inputs(0)
-    local = DEFAULT_TOLERANCES[settings.dtype] * (
+    local = DEFAULT_TOLERANCES[float_dtype(settings.dtype)] * (
         FP16_ACCUMULATION_FACTOR if settings.accumulate == "fp16" else 1
     )
     execute = _on_gpu(plan, settings) if device == "cuda" else None
@@ -82,6 +84,8 @@ def trace_layers(model: Model, settings: Settings, device: str, tolerance: float
         trace = trace_plan(
             plan, inputs, expected, device, local, DRIFT_FACTOR * max(local, tolerance or 0), execute
         )
+        if isinstance(model, QuantizedModel):
+            trace = trace.replace(costs=layer_costs(model, device))
     if model.quantizes:  # each rounding to steps magnifies errors, as it is meant to
         layers = [x.replace(fault="") if x.fault in ("jump", "drift") else x for x in trace.layers]
         trace = trace.replace(layers=layers)

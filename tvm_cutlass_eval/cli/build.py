@@ -53,19 +53,28 @@ def run(args: argparse.Namespace) -> int:
 
     from tvm_cutlass_eval.build_cache import cutlass_build
     from tvm_cutlass_eval.measure.samples import with_samples
+    from tvm_cutlass_eval.quantization.request import in_dtype
+    from tvm_cutlass_eval.report.notes import quantization_remarks
     from tvm_cutlass_eval.zoo.load import load_at_shapes
 
     models = load_at_shapes(options.model_request(args), args.batch or ())
     if settings.dump and models[1:]:
         raise InputError("--dump describes one shape; give one --batch, and one --shape for each input")
     options.note_replaced_weights(args)
+    device = "cpu" if options.why_on_cpu(args) else "cuda"
+    calibrated = in_dtype(models[0], settings, device)
+    models = [calibrated, *(in_dtype(each, settings, device, like=calibrated) for each in models[1:])]
     built = read_artifact(cutlass_build(models[0], settings, *models[1:])[0])
     shapes, findings = [], []
+    summary: dict[str, object] = {"schema": 1}
     for artifact, model in zip(built.each_shape(), models, strict=True):
         where = f" at {_sizes(artifact.manifest)}" if models[1:] else ""
         checked = None if args.no_check else _check(args, artifact, model, settings, where)
         shapes.append(with_samples(artifact, model, checked.reference if checked else None))
         findings.append(_describe(checked, where))
+        if quantization := checked.reference.quantization(checked.forced) if checked else model.quantization:
+            findings += [f"Note{where}: {remark}." for remark in quantization_remarks(quantization)]
+            summary.setdefault("quantization", quantization.to_json())
     Artifact.joined(shapes).write(output)
 
     manifests, size = [each.manifest for each in shapes], output.stat().st_size
@@ -76,7 +85,7 @@ def run(args: argparse.Namespace) -> int:
     )
     print(*findings, *_other_batches(manifests), sep="\n")
     print("Give it as MODEL on that GPU to check its kernels and time it.")
-    summary = {"schema": 1, "file": str(output), "bytes": size, **first.to_json()}
+    summary |= {"file": str(output), "bytes": size, **first.to_json()}
     options.write_json(args, summary | {"shapes": [each.named_shapes for each in manifests]})
     return 0
 

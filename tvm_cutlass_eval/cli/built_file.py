@@ -27,6 +27,7 @@ def choose_loader(args: argparse.Namespace) -> Callable[[ModelRequest], Model]:
     needs_the_model = {
         "--backend": list(args.backend) != [OURS],
         "--kernels": args.kernels != defaults.kernels,
+        "--keep-fp16": args.keep_fp16,
         "--tuning-log": args.tuning_log,
         "--dump": args.dump,
         "--image": args.image,

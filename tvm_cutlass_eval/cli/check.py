@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--per-layer",
         action="store_true",
-        help="follow CUTLASS's launches, and name the first that goes wrong",
+        help="follow CUTLASS's launches, and name the first that goes wrong; in 8 bits, rank the layers",
     )
 
 
@@ -27,10 +27,12 @@ def run(args: argparse.Namespace) -> int:
 
     from tvm_cutlass_eval.bench.per_layer import trace_layers
     from tvm_cutlass_eval.bench.run.matrix import load_any
+    from tvm_cutlass_eval.quantization.request import in_dtype
     from tvm_cutlass_eval.report.layers import describe_trace
 
-    model = load_any(options.model_request(args))
-    trace = trace_layers(model, options.build_settings(args), ours.device, ours.tolerance)
+    settings = options.build_settings(args)
+    model = in_dtype(load_any(options.model_request(args)), settings, ours.device)
+    trace = trace_layers(model, settings, ours.device, ours.tolerance)
     status = show(args, records, per_layer=trace)
     print(f"\n{describe_trace(trace, ours)}")
     return status

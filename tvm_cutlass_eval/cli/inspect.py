@@ -13,16 +13,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from tvm_cutlass_eval.bench.run.matrix import load_any, model_facts
+    from tvm_cutlass_eval.quantization.request import in_dtype
 
     settings = options.build_settings(args)
     options.check_build_options(args, runs_here=False)
-    model = load_any(options.model_request(args))
+    model = in_dtype(load_any(options.model_request(args)), settings)
 
     from tvm_cutlass_eval import compiler
     from tvm_cutlass_eval.bench.coverage import coverage, describe_launches
     from tvm_cutlass_eval.report.coverage import describe_coverage, launch_table
     from tvm_cutlass_eval.report.terminal import describe_sources
-    from tvm_cutlass_eval.zoo.model import QUANTIZED_IN_FLOATS
 
     plan = compiler.plan(model.to_relax(), settings)
     launches = describe_launches(plan, settings)
@@ -35,8 +35,6 @@ def run(args: argparse.Namespace) -> int:
     print(f"\n{describe_coverage(covered)}")
     if launches.kernel_sources:
         print(f"Workloads, for {launches.arch}: {describe_sources(launches.kernel_sources)}.")
-    if model.quantizes:
-        print(f"Note: {QUANTIZED_IN_FLOATS}.")
     if settings.dump:
         print(f"The IR of each phase and the generated source are in {settings.dump}.")
     return 0

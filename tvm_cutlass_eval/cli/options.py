@@ -14,7 +14,14 @@ from tvm_cutlass_eval.cli.files import add_output_option, user_path
 from tvm_cutlass_eval.errors import InputError, MissingRequirement
 from tvm_cutlass_eval.measure.timer import SECONDS
 from tvm_cutlass_eval.paths import replacing
-from tvm_cutlass_eval.settings import ACCUMULATIONS, DTYPES, FUSIONS, KERNEL_FAMILIES, Settings
+from tvm_cutlass_eval.settings import (
+    ACCUMULATIONS,
+    FUSIONS,
+    KERNEL_FAMILIES,
+    MODEL_DTYPES,
+    QUANTIZED_DTYPES,
+    Settings,
+)
 from tvm_cutlass_eval.zoo.model import ModelRequest
 
 T = TypeVar("T")
@@ -95,7 +102,10 @@ def add_model_options(parser: argparse.ArgumentParser, several_batches: bool = F
         help="an input's shape; repeatable",
     )
     parser.add_argument(
-        "--inputs", type=user_path, metavar="FILE.npz", help="your own data, an array for each input"
+        "--inputs",
+        type=user_path,
+        metavar="FILE.npz|DIR",
+        help="your own data, to check and calibrate on: an array for each input, or a folder of pictures",
     )
     add_weights_option(parser)
 
@@ -124,7 +134,13 @@ def note_replaced_weights(args: argparse.Namespace) -> None:
 
 def add_build_options(parser: argparse.ArgumentParser) -> None:
     add_choice(parser, "--fusion", FUSIONS, "residual", "what joins a conv's or matmul's epilogue")
-    add_choice(parser, "--dtype", DTYPES, "fp16", "the element type; fp32 runs as TF32")
+    add_choice(
+        parser,
+        "--dtype",
+        MODEL_DTYPES,
+        "fp16",
+        "the element type; fp32 runs as TF32, and int8 and fp8 quantise",
+    )
     add_kernel_options(parser)
     add_output_option(
         parser,
@@ -142,6 +158,13 @@ def add_kernel_options(parser: argparse.ArgumentParser) -> None:
         default=(),
         metavar="NAME[,NAME...]",
         help="layers to keep in fp32, as `inspect` names them",
+    )
+    parser.add_argument(
+        "--keep-fp16",
+        type=list_of(str),
+        default=(),
+        metavar="NAME[,NAME...]",
+        help="layers that --dtype int8 or fp8 leaves in fp16",
     )
     add_choice(parser, "--accumulate", ACCUMULATIONS, "fp32", "the type of conv and matmul sums")
     parser.add_argument("--arch", metavar="sm_XX", help="default: the GPU at hand, else sm_90a")
@@ -161,6 +184,9 @@ def build_settings(args: argparse.Namespace, **chosen: str) -> Settings:
     given = vars(args) | chosen
     if args.accumulate == "fp16" and given["dtype"] != "fp16":
         raise InputError(f"--accumulate fp16 needs --dtype fp16, not {given['dtype']}")
+    asked = args.dtype if isinstance(args.dtype, tuple) else [given["dtype"]]  # a table has several
+    if args.keep_fp16 and QUANTIZED_DTYPES.keys().isdisjoint(asked):
+        raise InputError("--keep-fp16 needs --dtype int8 or fp8")
     return Settings(
         fusion=given["fusion"],
         dtype=given["dtype"],
@@ -168,6 +194,7 @@ def build_settings(args: argparse.Namespace, **chosen: str) -> Settings:
         arch=args.arch,
         kernels=args.kernels,
         keep_fp32=args.keep_fp32,
+        keep_fp16=args.keep_fp16 if given["dtype"] in QUANTIZED_DTYPES else (),
         tuning_logs=tuple(args.tuning_log),
         dump=getattr(args, "dump", None),
     )

@@ -73,7 +73,7 @@ def measure(
     )
     if why_on_cpu:
         (row,) = rows
-        model = method.load_model(row.request)
+        model = method.model_of(row)
         from tvm_cutlass_eval.bench.run.on_cpu import check_row
 
         return check_row(row, model, method, why_on_cpu)

@@ -15,7 +15,7 @@ from tvm_cutlass_eval.cli.files import Output, check_files
 from tvm_cutlass_eval.cli.history import add_history_option, recording
 from tvm_cutlass_eval.cli.suites import chosen_suites
 from tvm_cutlass_eval.errors import InputError
-from tvm_cutlass_eval.settings import DTYPES, FUSIONS, Settings
+from tvm_cutlass_eval.settings import FUSIONS, MODEL_DTYPES, Settings
 from tvm_cutlass_eval.zoo.load import canonical_name
 from tvm_cutlass_eval.zoo.model import ModelRequest
 
@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         (["--without"], find_backend, "backends to leave out"),
         (["--fusions"], options.one_of(FUSIONS), f"default: {','.join(FUSIONS)}; in a suite, the last"),
         (["--batch", "--batches"], options.positive_int, "default: the suite's or a file's own, else 8"),
-        (["--dtype", "--dtypes"], options.one_of(DTYPES), "default: fp16"),
+        (["--dtype", "--dtypes"], options.one_of(MODEL_DTYPES), "default: fp16"),
     ):
         parser.add_argument(*flags, type=options.list_of(parse), default=(), metavar="A,B", help=summary)
     options.add_weights_option(parser)

@@ -7,7 +7,7 @@ from tvm_cutlass_eval.backends.metaschedule.values import GUIDED, SEARCHES, Trac
 from tvm_cutlass_eval.cli import file_kinds, options
 from tvm_cutlass_eval.cli.files import Output, check_files
 from tvm_cutlass_eval.errors import InputError
-from tvm_cutlass_eval.settings import DTYPES, FUSIONS, Settings
+from tvm_cutlass_eval.settings import FUSIONS, MODEL_DTYPES, QUANTIZED_DTYPES, Settings
 from tvm_cutlass_eval.zoo.model import ModelRequest
 
 LOGGED = ("cutlass", "cutlass-stock")  # they share the tuner and its logs
@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model_options(parser)
     parser.add_argument("more", nargs="*", metavar="MODEL", help="further models; they share their workloads")
     options.add_choice(parser, "--backend", BACKENDS, "cutlass", "whose kernels to tune")
-    options.add_choice(parser, "--dtype", DTYPES, "fp16", "the element type")
+    options.add_choice(parser, "--dtype", MODEL_DTYPES, "fp16", "the element type")
     options.add_kernel_options(parser)
     options.add_json_option(parser)
     parser.add_argument("--again", action="store_true", help="measure anew what the log holds already")
@@ -83,6 +83,8 @@ def run(args: argparse.Namespace) -> int:
         raise InputError("--trials, --seconds, --task, --search and --rpc are for --backend autotvm")
     if args.tuning_log or (args.log and args.backend not in LOGGED):
         raise InputError("tune writes cutlass records to --log FILE, and autotvm ones to its own database")
+    if settings.dtype in QUANTIZED_DTYPES and args.backend != "cutlass":
+        raise InputError(f"{args.backend} runs no quantised model; tune it in --dtype fp16")
     if bool(args.rpc) != bool(args.rpc_key):
         raise InputError("--rpc HOST:PORT and --rpc-key KEY go together")
     if args.rpc and args.arch:
@@ -112,6 +114,7 @@ def _tune_cutlass(args: argparse.Namespace, requests: list[ModelRequest], settin
     from tvm_cutlass_eval import compiler
     from tvm_cutlass_eval.backends.cutlass_stock.binding import STOCK_GENERATOR, stock_settings
     from tvm_cutlass_eval.byoc.cutlass import CUTLASS
+    from tvm_cutlass_eval.quantization.request import in_dtype
     from tvm_cutlass_eval.target import local_gpu
     from tvm_cutlass_eval.tuning.log import user_log
     from tvm_cutlass_eval.tuning.tuner import Tuner
@@ -120,7 +123,7 @@ def _tune_cutlass(args: argparse.Namespace, requests: list[ModelRequest], settin
     log = args.log or user_log()
     check_files(args, [Output(log, file_kinds.TUNING_LOG, "--log")])
     is_stock = args.backend == "cutlass-stock"
-    imported = (load_model(request).to_relax() for request in requests)
+    imported = (in_dtype(load_model(request), settings).to_relax() for request in requests)
     plans = [
         compiler.plan(mod, replace(settings, fusion=fusion), STOCK_GENERATOR if is_stock else CUTLASS)
         for mod in imported

@@ -14,6 +14,7 @@ from tvm_cutlass_eval.dynamo.effects import annotate
 from tvm_cutlass_eval.dynamo.policy import Policy
 from tvm_cutlass_eval.dynamo.region import with_regions
 from tvm_cutlass_eval.errors import InputError
+from tvm_cutlass_eval.settings import QUANTIZED_DTYPES
 
 
 def tvm_cutlass(
@@ -46,4 +47,7 @@ def _policy(options: dict[str, Any]) -> Policy:
     if unknown := sorted(options.keys() - set(known)):
         raise InputError(f"unknown option {unknown[0]!r}; tvm_cutlass takes {', '.join(known)}")
     fallback = one_of("fallback", options.pop("fallback", "log"), ("log", "error"))
-    return Policy(Options(**{"check": "error"} | options), allows_fallback=fallback == "log")
+    chosen = Options(**{"check": "error"} | options)
+    if chosen.keep_fp16 or chosen.settings(torch.float16, None).dtype in QUANTIZED_DTYPES:
+        raise InputError("torch.compile has no data to calibrate on; quantise with tvm_cutlass_eval.compile")
+    return Policy(chosen, allows_fallback=fallback == "log")

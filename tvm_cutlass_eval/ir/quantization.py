@@ -5,7 +5,7 @@ the axis, (channels,). The zero point is a constant of the same shape; for fp8 i
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -15,6 +15,19 @@ from tvm_cutlass_eval.ir.dtypes import EIGHT_BITS, FP8
 from tvm_cutlass_eval.ir.graph import Node
 
 QUANTIZERS = frozenset({"quantize", "dequantize"})
+_MOST_TERMS = 2**31 // (255 * 128)  # of a sum in int32
+
+
+class TensorEncoding(NamedTuple):
+    dtype: str
+    scale: float
+    zero_point: int
+
+
+def encoding_of(node: Node) -> TensorEncoding:
+    """Of a `quantize` or a `dequantize` that is by tensor."""
+    q, scale, zero = node.args
+    return TensorEncoding((node if node.op == "quantize" else q).dtype, scale.value.item(), zero.value.item())
 
 
 def quantize(x: Node, scale: Any, dtype: str, axis: int = 0, layer: str = "") -> Node:
@@ -35,6 +48,29 @@ def dequantize(q: Node, scale: Any, axis: int = 0) -> Node:
 
 def is_quantized_weight(node: Node) -> bool:
     return node.op == "dequantize" and node.args[0].is_constant
+
+
+def is_quantized_layer(node: Node) -> bool:
+    return node.op in ("nn.conv2d", "matmul") and is_quantized_weight(node.args[1])
+
+
+def has_constant_weights(product: Node) -> bool:
+    return product.args[1].is_constant or is_quantized_layer(product)
+
+
+def why_not_eight_bits(product: Node) -> str:
+    """What keeps a product of a dequantised input from the 8-bit kernels, whatever its weights' values."""
+    x, weight = product.args[:2]
+    if not weight.is_constant or (product.op == "matmul" and weight.rank != 2):
+        return "its second operand is not one constant matrix"
+    groups, encoding = product.attrs.get("groups", 1), encoding_of(x)
+    if 1 < groups == x.shape[-1] == product.shape[-1]:
+        return "there is no depthwise kernel for them"
+    if groups > 1 and encoding.zero_point and any(product.attrs["padding"]):
+        return "a grouped convolution cannot pad with a zero point"
+    if not product.size or not 0 < weight.size // product.shape[-1] <= _MOST_TERMS:
+        return "its sums are empty, or could overflow"
+    return ""
 
 
 def fault(node: Node) -> str | None:

@@ -1,5 +1,7 @@
 """The check that comes before every time: `check(run, make_reference(model, dtype, device))`."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -7,8 +9,9 @@ from dataclasses import dataclass, field
 import torch
 
 from tvm_cutlass_eval.measure.precision import outputs_in_dtype
-from tvm_cutlass_eval.settings import DTYPES
-from tvm_cutlass_eval.zoo.model import QUANTIZED_IN_FLOATS, Model
+from tvm_cutlass_eval.records.details import Quantization
+from tvm_cutlass_eval.settings import DTYPES, float_dtype
+from tvm_cutlass_eval.zoo.model import Model
 
 Tensors = Sequence[torch.Tensor]
 
@@ -37,6 +40,17 @@ class Reference:
     outputs: tuple[Tensors, ...]
     own_errors: dict[str, float]  # PyTorch's in this dtype, for each part, if it runs in it
     chosen_tolerance: float | None = None
+    fp32_outputs: Tensors = ()  # of the float model that it was quantised from, for the first seed
+
+    def quantization(self, forced: Verdict | None = None) -> Quantization | None:
+        """With what it has cost, and the figures of a check by teacher forcing."""
+        found = self.model.quantization
+        if found and self.fp32_outputs:
+            outputs = [output.cpu() for output in self.outputs[0]]
+            found = found.replace(cost=max(part_errors(self.model, outputs, self.fp32_outputs).values()))
+        if found and forced:
+            found = found.replace(forced_rel_l2=forced.rel_l2, forced_tolerance=forced.tolerance)
+        return found
 
     def tolerance(self, part: str, accumulate: str = "fp32") -> float:
         if self.chosen_tolerance is not None:
@@ -50,15 +64,15 @@ class Reference:
         return tolerance * (FP16_ACCUMULATION_FACTOR if accumulate == "fp16" else 1)
 
     def notes(self) -> list[str]:
-        """Says where the model's own error was set aside, and what a quantised model runs as."""
+        """Says where the model's own error was set aside."""
         part, own = max(self.own_errors.items(), key=lambda item: item[1], default=("", 0))
         if self.model.quantizes:
             unstable = (
-                f"rounding to {self.dtype} alone moves {part} by {own:.1e} in ONNX Runtime, so a right build "
-                "may fail; quantise it with better scales, or give --tolerance"
+                f"rounding to {self.dtype} alone moves {part} by {own:.1e}, so a right build may fail; "
+                "quantise it with better scales, or give --tolerance"
             )
             is_capped = self.chosen_tolerance is None and TIPPED_STEPS_FACTOR * own > MOST_QUANTIZED_TOLERANCE
-            return [unstable] if is_capped else [QUANTIZED_IN_FLOATS]
+            return [unstable] if is_capped else []
         if self.chosen_tolerance is not None or own <= DEFAULT_TOLERANCES[self.dtype]:
             return []
         fault = f"is off by {own:.1e}" if math.isfinite(own) else "overflows"
@@ -89,20 +103,22 @@ def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
 
 
 def make_reference(model: Model, dtype: str, device: str, tolerance: float | None = None) -> Reference:
-    """`dtype` is "fp16", "bf16" or "fp32"; `device` is PyTorch's; `tolerance` replaces the rule."""
+    """`dtype` is as in `Settings`; `device` is PyTorch's; `tolerance` replaces the rule."""
+    dtype = float_dtype(dtype)
     inputs = tuple(model.example_inputs(seed) for seed in SEEDS)
     outputs = tuple([output.to(device) for output in model.reference(given, device)] for given in inputs)
     own_errors = model.recorded_errors()
     if tolerance is None and (own := _own_outputs(model, inputs, device, DTYPES[dtype])):
         pairs = [pair for pair in zip(own, outputs, strict=True) if not _has_nan(pair[1])]
-        own_errors = _worst([_part_errors(model, *pair) for pair in pairs])
-    return Reference(model, dtype, device, inputs, outputs, own_errors, tolerance)
+        own_errors = _worst([part_errors(model, *pair) for pair in pairs])
+    in_fp32 = () if model.original is model else model.original.reference(inputs[0], device)
+    return Reference(model, dtype, device, inputs, outputs, own_errors, tolerance, in_fp32)
 
 
 def _own_outputs(model: Model, inputs: Sequence[Tensors], device: str, dtype: str) -> Sequence[Tensors]:
     """What the model's own framework gives in `dtype`, if it can."""
     if model.module is None:
-        return model.rounded_references(inputs, dtype)
+        return model.rounded_references(inputs, dtype, device)
     try:
         return outputs_in_dtype(model.module, inputs, device, getattr(torch, dtype))
     except torch.OutOfMemoryError:
@@ -121,7 +137,7 @@ def check(run: Callable[[Tensors], Tensors], reference: Reference, accumulate: s
         actual = [output.to(reference.device) for output in run(inputs)]
         if _shapes(actual) != _shapes(expected):
             return Verdict("wrong", f"the outputs have shapes {_shapes(actual)}, not {_shapes(expected)}")
-        found.append(_part_errors(reference.model, actual, expected))
+        found.append(part_errors(reference.model, actual, expected))
 
     no_reference = Verdict(
         "vacuous", "the fp32 reference itself holds NaN; check the model's weights and inputs"
@@ -151,11 +167,11 @@ def check(run: Callable[[Tensors], Tensors], reference: Reference, accumulate: s
 
 def _input_hardly_matters(reference: Reference, tolerances: dict[str, float]) -> bool:
     """Whether one fixed answer, halfway between the two right ones, would pass."""
-    changes = _part_errors(reference.model, *reference.outputs)
+    changes = part_errors(reference.model, *reference.outputs)
     return all(change <= 2 * tolerances[part] for part, change in changes.items())
 
 
-def _part_errors(model: Model, actual: Tensors, expected: Tensors) -> dict[str, float]:
+def part_errors(model: Model, actual: Tensors, expected: Tensors) -> dict[str, float]:
     actual_parts = model.parts([output.float() for output in actual])
     return {name: relative_error(actual_parts[name], part) for name, part in model.parts(expected).items()}
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from functools import partial
 
 import torch
 
@@ -10,7 +11,7 @@ from tvm_cutlass_eval.measure.precision import untuned
 from tvm_cutlass_eval.measure.timer import cuda_stopwatch
 from tvm_cutlass_eval.paths import cache_dir, replacing
 from tvm_cutlass_eval.records.profile import Ceilings
-from tvm_cutlass_eval.settings import DTYPES
+from tvm_cutlass_eval.settings import DTYPES, QUANTIZED_DTYPES, float_dtype
 from tvm_cutlass_eval.target import local_gpu
 
 _FORMAT = 1
@@ -30,17 +31,23 @@ def ceilings(dtype: str) -> Ceilings:
         found = Ceilings(
             tflops=round(_matmul_tflops(dtype), 1), gb_per_second=round(_copy_gb_per_second(), 1)
         )
-    with replacing(path) as partial:
-        partial.write_text(json.dumps(found.to_json()))
+    with replacing(path) as unfinished:
+        unfinished.write_text(json.dumps(found.to_json()))
     return found
 
 
 def _matmul_tflops(dtype: str) -> float:
     shape = (3, _MATMUL_SIZE, _MATMUL_SIZE)
-    a, b, product = torch.randn(shape, dtype=getattr(torch, DTYPES[dtype]), device=_DEVICE)
+    a, b, product = torch.randn(shape, dtype=getattr(torch, DTYPES[float_dtype(dtype)]), device=_DEVICE)
     a.relu_()  # like activations; dense noise draws more power, which lowers the clock
+    multiply = partial(torch.mm, out=product)
+    if dtype in QUANTIZED_DTYPES:
+        a, b = (x.mul(16).to(getattr(torch, QUANTIZED_DTYPES[dtype])) for x in (a, b))
+        one = torch.ones((), device=_DEVICE)
+        scaled = partial(torch._scaled_mm, scale_a=one, scale_b=one, out_dtype=product.dtype)
+        multiply = torch._int_mm if dtype == "int8" else scaled
     with untuned():
-        best_ms = min(cuda_stopwatch(lambda: torch.mm(a, b.T, out=product), 1, _SAMPLES))
+        best_ms = min(cuda_stopwatch(lambda: multiply(a, b.T), 1, _SAMPLES))
     return 2 * _MATMUL_SIZE**3 / best_ms / 1e9
 
 

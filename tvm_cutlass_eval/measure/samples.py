@@ -14,11 +14,12 @@ import torch
 
 from tvm_cutlass_eval.errors import InputError
 from tvm_cutlass_eval.measure.accuracy import SEEDS, Reference, Tensors, make_reference
+from tvm_cutlass_eval.records.details import Quantization
 from tvm_cutlass_eval.runtime.artifact import Artifact, read_artifact
 from tvm_cutlass_eval.zoo.examples import random_inputs
-from tvm_cutlass_eval.zoo.input_file import InputFile
 from tvm_cutlass_eval.zoo.model import InputSpec, Model, ModelRequest
 from tvm_cutlass_eval.zoo.shapes import matching_shapes
+from tvm_cutlass_eval.zoo.user_data import open_data
 
 MOST_SAMPLES = 1 << 16  # of each part of the outputs
 
@@ -41,12 +42,15 @@ def with_samples(artifact: Artifact, model: Model, reference: Reference | None =
         "parts": list(parts),
         "own_errors": {part: error for part, error in reference.own_errors.items() if part in parts},
         "quantizes": model.quantizes,
+        "quantization": quantization.to_json() if (quantization := reference.quantization()) else None,
         "input_digests": [_digest(inputs) for inputs in reference.inputs],
     }
     tensors["facts"] = torch.frombuffer(bytearray(json.dumps(facts).encode()), dtype=torch.uint8)
     ports = zip(artifact.manifest.inputs, model.inputs, strict=True)
     named = tuple(replace(port, name=spec.name) for port, spec in ports)
-    manifest = replace(artifact.manifest, model=model.name, weights=model.weights, inputs=named)
+    manifest = replace(
+        artifact.manifest, model=model.name, weights=model.weights, inputs=named, scales=model.scales
+    )
     return Artifact(manifest, artifact.library, safetensors.torch.save(tensors))
 
 
@@ -58,7 +62,7 @@ def load_built_model(request: ModelRequest) -> BuiltModel:
     chosen = matching_shapes([each.manifest.named_shapes for each in built], request)[0]
     model = BuiltModel(built[chosen], path.absolute())
     if request.inputs:
-        model.timed_inputs = InputFile(request.inputs, [spec.name for spec in model.inputs])(model.inputs, 0)
+        model.timed_inputs = open_data(request.inputs, [spec.name for spec in model.inputs])(model.inputs, 0)
     return model
 
 
@@ -90,7 +94,12 @@ class BuiltModel(Model):
         }
         self._own_errors: dict[str, float] = facts["own_errors"]
         self.quantizes = facts.get("quantizes", False)
+        self._quantization = facts.get("quantization")
         self._seeds = dict(zip(facts["input_digests"], SEEDS, strict=True))
+
+    @property
+    def quantization(self) -> Quantization | None:
+        return self._quantization and Quantization.from_json(self._quantization, str(self.path))
 
     def fingerprint(self) -> str:
         return hashlib.sha256(self.artifact.library).hexdigest()[:32] + self.manifest.function

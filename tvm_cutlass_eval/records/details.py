@@ -78,6 +78,17 @@ class Agreement(Stored):
         return 0 if self.mask_iou is None else 1 - self.mask_iou
 
 
+class Quantization(Stored):
+    dtype: str  # of the quantised activations
+    # Of a model that was quantised here. With no calibration it had the example inputs alone.
+    layers: int | None = None
+    calibration: str | None = None
+    cost: Number | None = None  # the error of the exact quantised graph against fp32, in its worst part
+    # Of the check by teacher forcing, at the tensor that is nearest to its tolerance.
+    forced_rel_l2: Number | None = None
+    forced_tolerance: Number | None = None
+
+
 class SweepPoint(Stored):
     op: str
     parameter: str
@@ -97,6 +108,7 @@ class Details(Profile, BackendFacts):
     parameters: Number | None = None
     macs: Number | None = None
     # Of the check.
+    quantization: Quantization | None = None
     detections: Agreement | None = None
     top_classes: _Classes | None = None
     reference_top_classes: _Classes | None = None

@@ -23,10 +23,16 @@ class TracedLaunch(Stored):
     reason: str = ""
 
 
+class LayerCost(Stored):
+    layer: str
+    cost: float  # the outputs' error against fp32, with this layer alone quantised
+
+
 class LayerTrace(Stored):
     layers: list[TracedLaunch]
     fp32_error: float | None  # of the plan in fp32, against the model; None after a crash
     keep_fp32: list[str] = field(default_factory=list)  # the layers to offer for the first fault
+    costs: list[LayerCost] = field(default_factory=list)  # the largest first
 
     @property
     def first_fault(self) -> TracedLaunch | None:

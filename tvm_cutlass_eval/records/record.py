@@ -44,7 +44,7 @@ class Record(Stored):
     device: str = "cuda"
     shapes: _Shapes = field(default_factory=dict)
     weights: str = ""
-    math: str = ""  # the type that is multiplied: the dtype, or "tf32"
+    math: str = ""  # the type that is multiplied: the dtype, "tf32", or that of a quantised file
     accumulate: str = "fp32"
     median_ms: Number | None = None
     min_ms: Number | None = None
@@ -67,6 +67,10 @@ class Record(Stored):
     def time_ms(self) -> float | None:
         """The median, if it may be used."""
         return self.median_ms if self.status == "ok" else None
+
+    @property
+    def quantization_cost(self) -> float | None:
+        return self.details.quantization.cost if self.details.quantization else None
 
     @property
     def label(self) -> str:

@@ -6,6 +6,7 @@ import shlex
 from tvm_cutlass_eval.records.layers import LayerTrace, TracedLaunch
 from tvm_cutlass_eval.records.record import Record
 from tvm_cutlass_eval.report import text
+from tvm_cutlass_eval.settings import float_dtype
 
 FAULTS = {
     "overflow": "It overflowed {dtype}: its values reach {largest}. Try {keep}--dtype bf16.",
@@ -29,7 +30,14 @@ def describe_trace(trace: LayerTrace, record: Record) -> str:
         for layer in (trace.layers[: first.index + 1] if first else trace.layers)
     ]
     header = ["#", "op", "layer", "largest", "own error", "error so far", "fault"]
-    return f"{text.plain_table(header, rows, left=(1, 2, 6))}\n\n{_conclusion(trace, record)}"
+    blocks = [text.plain_table(header, rows, left=(1, 2, 6)), _conclusion(trace, record)]
+    if trace.costs:
+        costs = [[each.layer, text.error(each.cost)] for each in trace.costs]
+        blocks += [
+            text.plain_table(["layer", f"error against fp32, with it alone in {record.dtype}"], costs),
+            "--keep-fp16 leaves the layers that it names unquantised.",
+        ]
+    return "\n\n".join(blocks)
 
 
 def _figures(layer: TracedLaunch) -> dict[str, str]:
@@ -37,17 +45,18 @@ def _figures(layer: TracedLaunch) -> dict[str, str]:
 
 
 def _conclusion(trace: LayerTrace, record: Record) -> str:
+    dtype = float_dtype(record.dtype)
     if first := trace.first_fault:
         names = text.printable(",".join(trace.keep_fp32))
         fault = FAULTS[first.fault].format(
-            dtype=record.dtype,
+            dtype=dtype,
             reason=first.reason,
             keep=f"--keep-fp32 {shlex.quote(names)}, or " if names else "",
             input_error=text.error(first.input_error),
             **_figures(first),
         )
         return f"The first layer that goes wrong is {_name(first)}.\n{fault}"
-    found = f"No launch goes wrong, and none overflowed {record.dtype}."
+    found = f"No launch goes wrong, and none overflowed {dtype}."
     if record.status in ("ok", "vacuous"):
         return found
     error = math.inf if trace.fp32_error is None else trace.fp32_error
@@ -59,7 +68,7 @@ def _conclusion(trace: LayerTrace, record: Record) -> str:
     worst = max(trace.layers, key=lambda layer: (layer.error or 0) - (layer.input_error or 0))
     overlap = ", or the fault needs launches that overlap" if record.device == "cuda" else ""
     return (
-        f"Nothing overflowed {record.dtype}. Rounding errors add up{overlap}.\nThe error grows most at "
+        f"Nothing overflowed {dtype}. Rounding errors add up{overlap}.\nThe error grows most at "
         f"{_name(worst)}, from {text.error(worst.input_error)} to {text.error(worst.error)}."
     )
 

@@ -65,12 +65,20 @@ def render(results: Results, chart: str | None = None) -> str:
     runs = group_runs(results.records)
     suite = suite_of(results.records)
     title = suite.title if suite else "Results"
+    is_quantized = any(record.details.quantization for record in results.records)
+    exact = "fp32, or in 8 bits against the exact quantised graph" if is_quantized else "fp32"
     blocks = [
         text.escape(f"# {title} on {results.gpu}"),
         "This table is unfinished: run its command again to resume." if results.unfinished else "",
         *(_suite_blocks(results.records, runs) if suite else _table_blocks(results.records, runs, chart)),
         *_cell_section(
-            runs, "Error", "Relative L2 error against fp32, and in brackets what is allowed.", _error
+            runs, "Error", f"Relative L2 error against {exact}, and in brackets what is allowed.", _error
+        ),
+        *_cell_section(
+            runs,
+            "Cost of quantising",
+            "Relative L2 error of the exact quantised graph against fp32.",
+            lambda record: text.error(record.quantization_cost),
         ),
         *_cell_section(
             runs,
@@ -122,7 +130,7 @@ def _distinct(values: Iterable[str | None]) -> list[str]:
 
 
 def setting(records: Sequence[Record]) -> str:
-    dtypes = _distinct("fp32 as TF32" if record.dtype == "fp32" else record.dtype for record in records)
+    dtypes = _distinct(text.math([record]) for record in records)
     narrow = _distinct(record.backend for record in records if record.accumulate == "fp16")
     sums = f"fp16 accumulation for {', '.join(narrow)}" if narrow else "fp32 accumulation"
     weights = "; ".join(_distinct(record.weights for record in records))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tvm_cutlass_eval.backends.metaschedule.values import GUIDED, IMPORTED, STOCK
-from tvm_cutlass_eval.records.details import Agreement, Details
+from tvm_cutlass_eval.records.details import Agreement, Details, Quantization
 from tvm_cutlass_eval.records.record import Record
 from tvm_cutlass_eval.report import text
 from tvm_cutlass_eval.report.runs import Run, is_under_tuned
@@ -40,9 +40,29 @@ def notes(runs: Sequence[Run]) -> list[str]:
                 remarks += [_agreement(found), *[PARTS_ALONE] * bool(record.time_ms)]
             if record.status == "ok":
                 remarks += _stock_remarks(record.details)
+            if record.details.quantization:
+                remarks += quantization_remarks(record.details.quantization)
             for remark in remarks:
                 places.setdefault(remark, {}).setdefault(run.label, []).append(record.label)
     return [f"{_cells(cells, runs)}: {remark}" for remark, cells in places.items()]
+
+
+def quantization_remarks(found: Quantization) -> list[str]:
+    if found.layers is None:
+        remarks = [f"the file is quantised to {found.dtype}; what that cost is unknown without its original"]
+    elif found.calibration:
+        remarks = [f"{found.layers} layers are in {found.dtype}, calibrated on {found.calibration}"]
+    else:
+        remarks = [
+            f"{found.layers} layers are in {found.dtype}, calibrated on the example inputs, "
+            "which is good for timing only; give real data with --inputs"
+        ]
+    if found.cost is not None:
+        remarks.append(f"quantising costs an error of {text.error(found.cost)} against fp32")
+    if found.forced_rel_l2 is not None:
+        figures = f"{text.error(found.forced_rel_l2)}, and {text.error(found.forced_tolerance)} is allowed"
+        remarks.append(f"cut at each quantised tensor, the build is off by {figures}")
+    return remarks
 
 
 def _tuners(details: Details) -> str:

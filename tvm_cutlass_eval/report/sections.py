@@ -122,6 +122,7 @@ def _cell_table(runs: Sequence[Run]) -> Table:
             shown(record.time_ms and record.images_per_second, text.count),
             shown(record.rel_l2, text.error),
             shown(record.tolerance, text.error),
+            shown(record.quantization_cost, text.error),
             shown(record.kernel_count, text.count),
             shown(record.peak_bytes, text.mebibytes),
             shown(record.build_seconds, text.count),
@@ -129,8 +130,8 @@ def _cell_table(runs: Sequence[Run]) -> Table:
         for run in runs
         for record in run.records
     ]
-    header = ["Model", "Backend", "Check", "ms", "Spread", "Samples/s", "Error", "Allowed", "Kernels", "MiB"]
-    return filled_table([*header, "Build s"], rows, left=3)
+    header = ["Model", "Backend", "Check", "ms", "Spread", "Samples/s", "Error", "Allowed", "8-bit cost"]
+    return filled_table([*header, "Kernels", "MiB", "Build s"], rows, left=3)
 
 
 def _provenance(results: Results) -> list[Table | Notes]:

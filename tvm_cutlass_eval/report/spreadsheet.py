@@ -61,6 +61,7 @@ def _cell_rows(entry: Entry) -> Iterator[_Row]:
                 "duration_seconds": entry.duration_seconds,
                 **{f"sweep_{name}": sweep and getattr(sweep, name) for name in ("op", "parameter", "value")},
                 **_as_stored(record.details, _DETAILS),
+                "quantization_cost": record.quantization_cost,
             }
 
 

@@ -13,7 +13,7 @@ def describe_run(records: Sequence[Record], place: str) -> str:
     """One model's cells, a line each. `place` names the device."""
     (run,) = group_runs(records)
     first = records[0]
-    math = "fp32 as TF32" if first.dtype == "fp32" else first.dtype
+    math = text.math(records)
     sums = "fp16 accumulation" if any(record.accumulate == "fp16" for record in records) else ""
     facts = [first.model, text.shapes(first), math, sums, first.weights and f"weights: {first.weights}"]
     title = text.printable(f"{', '.join(filter(None, facts))}; on {place}")
@@ -51,6 +51,7 @@ def _cell_table(run: Run) -> str:
         "check",
         "error",
         "allowed",
+        "8-bit cost",
         "median ms",
         "p10–p90",
         "spread",
@@ -63,6 +64,7 @@ def _cell_table(run: Run) -> str:
             record.status,
             text.error(record.rel_l2),
             text.error(record.tolerance),
+            text.error(record.quantization_cost),
             text.milliseconds(record.time_ms),
             f"{text.milliseconds(record.p10_ms)}–{text.milliseconds(record.p90_ms)}" if record.p10_ms else "",
             "" if record.spread is None else f"{record.spread:.1%}",

@@ -42,6 +42,13 @@ def shapes(record: Record) -> str:
     return ", ".join(map(shape, record.shapes.values()))
 
 
+def math(records: Sequence[Record]) -> str:
+    """Of one run. A quantised file has a type of its own, beside the build's."""
+    dtype, found = records[0].dtype, (record.details.quantization for record in records)
+    others = {each.dtype for each in found if each} - {dtype}
+    return " and ".join([*sorted(others), "fp32 as TF32" if dtype == "fp32" else dtype])
+
+
 def layers(names: Sequence[str]) -> str:
     return "".join(names[:1]) + f" (+{len(names) - 1})" * (len(names) > 1)
 

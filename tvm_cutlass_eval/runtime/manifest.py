@@ -48,6 +48,7 @@ class Manifest:
     function: str = "main"  # of the Relax VM
     symbol: str = ""  # of the tape that the function plays, which C calls directly
     batching: Batching = Batching()
+    scales: dict[str, float] = field(default_factory=dict)  # from calibration, by the layers that read them
 
     @property
     def shapes(self) -> Shapes:

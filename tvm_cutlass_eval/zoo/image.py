@@ -10,7 +10,7 @@ from PIL import Image, ImageOps
 from tvm_cutlass_eval.errors import InputError
 from tvm_cutlass_eval.importers.failures import blaming
 from tvm_cutlass_eval.zoo.files import check_file
-from tvm_cutlass_eval.zoo.model import Model, Tensors
+from tvm_cutlass_eval.zoo.model import InputSpec, Model, Tensors
 from tvm_cutlass_eval.zoo.shapes import format_shape
 
 _IMAGENET_MEAN = (0.485, 0.456, 0.406)
@@ -20,13 +20,15 @@ _NO_OBJECT = "no object"
 
 def image_inputs(model: Model, path: Path | str) -> Tensors:
     """The picture, cropped about its centre and normalised as for ImageNet, in every place of the batch."""
-    shape = model.inputs[0].shape
-    if len(model.inputs) > 1 or model.inputs[0].dtype != "float32" or len(shape) != 4 or 3 not in shape[1::2]:
-        shapes = ", ".join(format_shape(spec.shape) for spec in model.inputs)
-        raise InputError(
-            f"--image needs a model with one floating RGB input, and {model.name} takes {shapes}."
-        )
-    return (picture_of_shape(path, shape),)
+    return (picture_of_shape(path, picture_shape(model.inputs, "--image", model.name)),)
+
+
+def picture_shape(specs: Sequence[InputSpec], option: str, model: str = "this one") -> tuple[int, ...]:
+    shape = specs[0].shape
+    if len(specs) > 1 or specs[0].dtype != "float32" or len(shape) != 4 or 3 not in shape[1::2]:
+        shapes = ", ".join(format_shape(spec.shape) for spec in specs)
+        raise InputError(f"{option} needs a model with one floating RGB input, and {model} takes {shapes}.")
+    return shape
 
 
 def picture_of_shape(path: Path | str, shape: Sequence[int]) -> torch.Tensor:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import hashlib
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -14,27 +15,19 @@ from tvm_cutlass_eval.errors import InputError
 from tvm_cutlass_eval.importers.failures import blaming
 from tvm_cutlass_eval.importers.limits import check_tensor_size
 from tvm_cutlass_eval.zoo.files import check_file
-from tvm_cutlass_eval.zoo.model import InputSpec, Tensors
+from tvm_cutlass_eval.zoo.model import InputSpec, Tensors, UserData
 
 
-class InputFile:
-    """Its arrays go to the inputs of their names, or else in order. It may hold any number of samples."""
+class Arrays(UserData):
+    """By the inputs' names. They may hold any number of samples."""
 
-    def __init__(self, path: Path, names: Sequence[str]) -> None:
-        self.path = path
-        check_file(self.path)
-        if not zipfile.is_zipfile(self.path):
-            raise InputError(
-                f"{self.path} is not a .npz file. Write one with numpy.savez(FILE, {names[0]}=...)."
-            )
-        with blaming(f"Cannot read {self.path}"), zipfile.ZipFile(self.path) as archive:
-            members = {
-                name.removesuffix(".npy"): name for name in archive.namelist() if name.endswith(".npy")
-            }
-            keys = self._keys(list(members), names)
-            self.arrays = {
-                name: self._read(archive, members[key]) for name, key in zip(names, keys, strict=True)
-            }
+    def __init__(self, source: Path | str, arrays: Mapping[str, np.ndarray]) -> None:
+        self.path, self.name, self.arrays = source, Path(source).name, arrays
+        self.count = (*next(iter(arrays.values())).shape, 1)[0]
+
+    def digest(self) -> str:
+        parts = [(x.shape, x.dtype, hashlib.sha256(x.tobytes()).digest()) for x in self.arrays.values()]
+        return hashlib.sha256(repr(parts).encode()).hexdigest()
 
     def shapes(self, batch: int | None) -> dict[str, tuple[int, ...]]:
         """`batch` replaces the number of samples, in each array that starts with it."""
@@ -47,7 +40,6 @@ class InputFile:
         }
 
     def __call__(self, specs: Sequence[InputSpec], seed: int) -> Tensors:
-        """Each seed takes the next batch. Where that is the first one again, it is changed."""
         batch = specs[0].shape[0] if specs[0].shape else 1
         first, arrays = self._batch(specs, 0), self._batch(specs, seed * batch)
         if seed and all(map(np.array_equal, first, arrays)):
@@ -73,6 +65,25 @@ class InputFile:
             if spec.dtype != "float32" and not np.array_equal(arrays[-1], array):
                 raise InputError(f"{self.path} has values for input {spec.name!r} that are not {spec.dtype}.")
         return arrays
+
+
+class InputFile(Arrays):
+    """Its arrays go to the inputs of their names, or else in order."""
+
+    def __init__(self, path: Path, names: Sequence[str]) -> None:
+        self.path = path
+        check_file(path)
+        if not zipfile.is_zipfile(path):
+            raise InputError(
+                f"{self.path} is not a .npz file. Write one with numpy.savez(FILE, {names[0]}=...)."
+            )
+        with blaming(f"Cannot read {self.path}"), zipfile.ZipFile(path) as archive:
+            members = {
+                name.removesuffix(".npy"): name for name in archive.namelist() if name.endswith(".npy")
+            }
+            keys = self._keys(list(members), names)
+            arrays = {name: self._read(archive, members[key]) for name, key in zip(names, keys, strict=True)}
+        super().__init__(path, arrays)
 
     def _keys(self, keys: list[str], names: Sequence[str]) -> Sequence[str]:
         if set(names) <= set(keys):

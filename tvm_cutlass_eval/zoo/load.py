@@ -67,11 +67,11 @@ def load_at_shapes(request: ModelRequest, batches: Sequence[int] = ()) -> list[M
 def _load_with_inputs(requests: Sequence[ModelRequest]) -> list[Model]:
     models = _load(requests)
     if path := requests[0].inputs:
-        from tvm_cutlass_eval.zoo.input_file import InputFile
+        from tvm_cutlass_eval.zoo.user_data import open_data
 
-        data = InputFile(path, [spec.name for spec in models[0].inputs])
+        data = open_data(path, [spec.name for spec in models[0].inputs])
         for model in models:
-            model.make_inputs = data
+            model.make_inputs = model.user_data = data
     return models
 
 

@@ -84,7 +84,7 @@ def resolve_shapes(declared: Mapping[str, DeclaredShape], request: ModelRequest)
             name: (request.batch, *shape[1:]) if isinstance(declared[name][0], str) else shape
             for name, shape in given.items()
         }
-    if request.inputs:
+    if request.inputs and not request.inputs.is_dir():  # pictures are fitted to the model
         given = _file_shapes(declared, request.inputs, request.batch) | given
     symbols = _bind_symbols(declared, given)
     for shape in declared.values():

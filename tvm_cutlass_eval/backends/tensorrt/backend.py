@@ -17,13 +17,14 @@ from tvm_cutlass_eval.records.details import BuildDetails
 from tvm_cutlass_eval.settings import Settings
 from tvm_cutlass_eval.target import Target, local_gpu, resolve_target
 from tvm_cutlass_eval.zoo.model import Model
+from tvm_cutlass_eval.zoo.onnx.model import OnnxModel
 
 _MOST_THOROUGH_SEARCH = 5
 
 
 def unavailable(model: Model, settings: Settings) -> str | None:
-    if model.quantizes:  # our export holds the weights as floats, which would slow TensorRT unfairly
-        return "the TensorRT column takes no quantised model; give it the float original"
+    if isinstance(model, OnnxModel) and not model.is_symmetric:
+        return "TensorRT takes int8 and fp8 only with zero points of 0; quantise the file symmetrically"
     try:
         return find_library().refusal(local_gpu())
     except MissingRequirement as error:

@@ -14,12 +14,14 @@ import ml_dtypes
 import numpy as np
 import onnx
 import torch
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, helper, numpy_helper, version_converter
 
+from tvm_cutlass_eval.backends.tensorrt import quantized
 from tvm_cutlass_eval.errors import BuildError
 from tvm_cutlass_eval.importers.onnx.file import IR_VERSION, SMALL_TENSOR, read_onnx
 from tvm_cutlass_eval.importers.onnx.fold import StaticGraph, fold
 from tvm_cutlass_eval.importers.onnx.runtime import brief
+from tvm_cutlass_eval.quantization.model import QuantizedModel
 from tvm_cutlass_eval.zoo.model import Model
 from tvm_cutlass_eval.zoo.onnx.model import OnnxModel
 
@@ -42,17 +44,27 @@ def output_name(index: int) -> str:
 
 def export_onnx(model: Model, dtype: str, folder: Path) -> Path:
     """Writes the graph and its weights into `folder`, and returns the graph's file."""
-    graph = model.graph if isinstance(model, OnnxModel) else _export_module(model, folder / "fp32.onnx")
+    graph = model.graph if isinstance(model, OnnxModel) else _export(model, folder / "fp32.onnx")
     with (folder / _WEIGHTS).open("wb") as weights:
-        proto = _Narrower(graph, _ELEMENT_TYPES[dtype], weights).convert()
+        proto = _Narrower(graph, _ELEMENT_TYPES[dtype], weights, model.quantizes).convert()
     path = folder / "model.onnx"
     path.write_bytes(proto.SerializeToString())
     return path
 
 
-def _export_module(model: Model, path: Path) -> StaticGraph:
-    """The TorchScript exporter is several times faster, and the other takes modules that it cannot."""
+def _export(model: Model, path: Path) -> StaticGraph:
     names = [input_name(index) for index in range(len(model.inputs))]
+    if isinstance(model, QuantizedModel):
+        quantized.export_quantized(model, names, path)
+    else:
+        _export_module(model, names, path)
+    graph = fold(read_onnx(path))
+    graph.inputs = names  # the exporter drops those that are not used
+    return graph
+
+
+def _export_module(model: Model, names: list[str], path: Path) -> None:
+    """The TorchScript exporter is several times faster, and the other takes modules that it cannot."""
     for dynamo in (False, True):
         try:
             with (
@@ -72,14 +84,12 @@ def _export_module(model: Model, path: Path) -> StaticGraph:
         except Exception as error:  # the model's own code runs here
             if dynamo:
                 raise BuildError(f"PyTorch cannot export {model.name} to ONNX: {brief(error)}") from None
-    graph = fold(read_onnx(path))
-    graph.inputs = names  # the exporter drops those that are not used
-    return graph
 
 
 class _Narrower:
-    def __init__(self, graph: StaticGraph, element_type: int, weights: BinaryIO) -> None:
+    def __init__(self, graph: StaticGraph, element_type: int, weights: BinaryIO, quantizes: bool) -> None:
         self._graph = graph
+        self._quantized = graph.quantized if quantizes else {}
         self._element_type = element_type
         self._weights = weights
         self._names = {"": "", **{name: input_name(index) for index, name in enumerate(graph.inputs)}}
@@ -89,14 +99,27 @@ class _Narrower:
         graph = self._graph
         inputs = [self._declare(self._names[name], name) for name in graph.inputs if name in graph.types]
         outputs = [self._declare(output_name(index), name) for index, name in enumerate(graph.outputs)]
-        nodes = [self._node(node) for node in graph.nodes]
+        nodes = [*map(self._dequantize, self._quantized), *map(self._node, graph.nodes)]
         # An engine's output cannot be an input, a constant or another output.
         for name, output in zip(graph.outputs, outputs, strict=True):
             nodes.append(helper.make_node("Identity", [self._value(name)], [output.name]))
         narrow = helper.make_graph(nodes, "model", inputs, outputs, self._initializers.values())
-        return helper.make_model(
+        proto = helper.make_model(
             narrow, opset_imports=[helper.make_opsetid("", graph.opset)], ir_version=IR_VERSION
         )
+        has_pairs = any(node.op_type == "QuantizeLinear" for node in nodes)
+        if has_pairs and graph.opset < quantized.OPSET:
+            return version_converter.convert_version(proto, quantized.OPSET)
+        return proto
+
+    def _dequantize(self, name: str) -> onnx.NodeProto:
+        """A layer runs in 8 bits only if its weight comes from such a node."""
+        steps, (scale, zero, axis) = self._quantized[name]
+        limits = ml_dtypes.finfo(helper.tensor_dtype_to_np_dtype(self._element_type))
+        scale = self._narrow(np.asarray(np.maximum(scale, np.float32(limits.smallest_subnormal))))
+        operands = {f"steps/{name}": steps, f"scale/{name}": scale, f"zero/{name}": zero.astype(steps.dtype)}
+        self._initializers |= {key: self._store(key, value) for key, value in operands.items()}
+        return helper.make_node("DequantizeLinear", list(operands), [self._value(name)], axis=axis)
 
     def _declare(self, new_name: str, name: str) -> onnx.ValueInfoProto:
         element_type = self._graph.types[name].tensor_type.elem_type
@@ -120,7 +143,7 @@ class _Narrower:
         return node
 
     def _value(self, name: str, keep_type: bool = False) -> str:
-        if name not in self._graph.constants:
+        if name not in self._graph.constants or name in self._quantized:
             return self._names.setdefault(name, f"value/{name}")
         new_name = f"{'exact' if keep_type else 'constant'}/{name}"
         if new_name not in self._initializers:

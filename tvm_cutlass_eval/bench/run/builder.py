@@ -17,7 +17,7 @@ from tvm_cutlass_eval.zoo.model import Model
 def serve_build(connection: Connection, row: Row, cell: Cell, method: Method) -> None:
     """The life of a builder process."""
     try:
-        model = method.load_model(row.request)
+        model = method.model_of(row)
         connection.send(Built(cell, build_cell(connection, cell, cell.backend.open(), model)))
     except Exception as error:
         report_failure(connection, [cell], error)
@@ -25,6 +25,8 @@ def serve_build(connection: Connection, row: Row, cell: Cell, method: Method) ->
 
 
 def build_cell(connection: Connection, cell: Cell, backend: Backend, model: Model) -> Build:
+    if model.quantizes and not cell.backend.runs_8_bits:
+        raise MissingRequirement("it runs no quantised model; compare it with the float one in --dtype fp16")
     if reason := backend.unavailable(model, cell.settings):
         raise MissingRequirement(reason)
     start = time.monotonic()

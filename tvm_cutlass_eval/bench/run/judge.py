@@ -1,10 +1,13 @@
 """A build's accuracy, its detections and its answer for a picture, as its cell's outcome."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
-from tvm_cutlass_eval.bench.run.matrix import Method
-from tvm_cutlass_eval.measure.accuracy import Tensors, check, make_reference
+import torch
+
+from tvm_cutlass_eval.bench.run.matrix import Cell, Method
+from tvm_cutlass_eval.measure.accuracy import Tensors, Verdict, check, make_reference
 from tvm_cutlass_eval.measure.samples import BuiltModel
 from tvm_cutlass_eval.records.details import Details
 from tvm_cutlass_eval.records.outcome import Outcome
@@ -17,6 +20,7 @@ class Judge:
         self.model = model
         self.picture: Tensors | None = None
         self.detections = None
+        self._forced: dict[Cell, Verdict | None] = {}
         if isinstance(model, Detector):
             from tvm_cutlass_eval.measure.detections import DetectionCheck  # it imports torchvision
 
@@ -25,18 +29,33 @@ class Judge:
             from tvm_cutlass_eval.zoo.image import image_inputs
 
             self.picture = image_inputs(model, method.image)
-            self.expected_classes = self._classes(model.reference(self.picture, method.device))
+            self.expected_classes = self._classes(model.original.reference(self.picture, method.device))
         self.reference = make_reference(model, dtype, method.device, method.tolerance)
 
-    def verdict(self, run: Callable[[Tensors], Tensors], accumulate: str) -> Outcome:
-        verdict = check(run, self.reference, accumulate)
+    def force(self, cell: Cell, lock: Callable[[], AbstractContextManager[None]] = nullcontext) -> None:
+        """Makes the tight check of a quantised model, which then counts in that cell's verdicts."""
+        if self.model.quantizes:
+            from tvm_cutlass_eval.quantization.forced_check import forced_check
+
+            gpu = (
+                torch.device("cuda", torch.cuda.current_device()) if self.reference.device == "cuda" else None
+            )
+            self._forced[cell] = forced_check(self.reference, cell.settings, gpu, lock)
+
+    def verdict(self, run: Callable[[Tensors], Tensors], cell: Cell) -> Outcome:
+        verdict, forced = check(run, self.reference, cell.settings.accumulate), self._forced.get(cell)
+        if forced and forced.status == "wrong":
+            verdict = forced
         second = self._second_look(run) if verdict.status == "ok" else None
         warnings = self.reference.notes()
         if isinstance(self.model, BuiltModel) and self.model.timed_inputs:
             run(self.model.timed_inputs)  # they stay in the runner
             warnings.append("a built file is checked on the inputs that it holds, and only timed on --inputs")
+        outcome = second or Outcome(verdict.status, verdict.reason)
+        if quantization := self.reference.quantization(forced):
+            outcome = replace(outcome, details=outcome.details | Details(quantization=quantization))
         return replace(
-            second or Outcome(verdict.status, verdict.reason),
+            outcome,
             rel_l2=verdict.rel_l2,
             tolerance=verdict.tolerance,
             part_errors=verdict.parts,
@@ -56,4 +75,4 @@ class Judge:
     def _classes(self, outputs: Tensors) -> list[tuple[str, float]]:
         from tvm_cutlass_eval.zoo.image import top_classes
 
-        return list(top_classes(self.model, [output.float().cpu() for output in outputs]))
+        return list(top_classes(self.model.original, [output.float().cpu() for output in outputs]))

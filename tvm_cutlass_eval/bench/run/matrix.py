@@ -12,6 +12,7 @@ from pathlib import Path
 from tvm_cutlass_eval.backends.protocol import Build, Runner
 from tvm_cutlass_eval.backends.registry import BackendSpec
 from tvm_cutlass_eval.measure.timer import SECONDS, Stopwatch, cuda_stopwatch
+from tvm_cutlass_eval.quantization.request import in_dtype
 from tvm_cutlass_eval.records.profile import Profile
 from tvm_cutlass_eval.records.record import ModelFacts
 from tvm_cutlass_eval.runtime.artifact import looks_built, read_artifact
@@ -77,6 +78,9 @@ class Method:
     device: str = "cuda"
     stopwatch: Stopwatch = cuda_stopwatch
     load_model: Callable[[ModelRequest], Model] = load_any
+
+    def model_of(self, row: Row) -> Model:
+        return in_dtype(self.load_model(row.request), row.cells[0].settings, self.device)
 
 
 def make_cells(

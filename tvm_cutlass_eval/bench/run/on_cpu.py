@@ -33,7 +33,8 @@ def check_row(row: Row, model: Model, method: Method, why_on_cpu: str) -> list[R
         build = compiler.build_for_cpu(imported, cell.settings)
         listing = describe_launches(build.plan, cell.settings)
         state.update(cell, Details(coverage=coverage(listing), kernel_sources=listing.kernel_sources))
-        state.update(cell, judge.verdict(build, cell.settings.accumulate))
+        judge.force(cell)
+        state.update(cell, judge.verdict(build, cell))
     return state.finish(method)
 
 
@@ -43,7 +44,7 @@ def cover_row(row: Row, method: Method, why_on_cpu: str) -> list[Record]:
     _say(row, "importing")
     ours = [cell for cell in row.cells if cell.backend.is_ours]
     try:
-        model = method.load_model(row.request)
+        model = method.model_of(row)
         imported = model.to_relax()
         for cell in ours:
             plan = compiler.plan(imported, cell.settings)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, Any
 
@@ -58,7 +59,7 @@ class _Run:
         self.runners: dict[Cell, Runner] = {}
 
     def prepare(self, row: Row, cells: list[Cell]) -> None:
-        self.model = self.method.load_model(row.request)
+        self.model = self.method.model_of(row)
         self.connection.send(Update({cell: model_facts(self.model) for cell in row.cells}))
 
         import torch
@@ -67,7 +68,10 @@ class _Run:
         from tvm_cutlass_eval.bench.run.model_size import model_size
 
         if self.method.counts_size:
-            self.connection.send(Update(dict.fromkeys(row.cells, model_size(self.model))))
+            self.connection.send(Update(dict.fromkeys(row.cells, model_size(self.model.original))))
+        if self.model.original is not self.model:
+            self._step("calibrating")
+            self.model.scales  # noqa: B018  (most of it needs no GPU, so it comes before the lock)
         # Starting CUDA takes seconds, and needs no lock.
         torch.empty(1, device=self.method.device)
         with self._gpu("computing the reference", shared=True):
@@ -81,6 +85,10 @@ class _Run:
                     self._step("building", cell)
                     backend = cell.backend.open()
                     self._admit(cell, backend, build_cell(self.connection, cell, backend, self.model))
+            elif cell.backend.is_ours and self.model.quantizes:
+                with self._contained(cell):
+                    self._step("building", cell)
+                    self.judge.force(cell, partial(self._gpu, "loading", cell, shared=True))
         while built := self._ask(NextBuild()):
             with self._contained(built.cell):
                 self._step("loading", built.cell)
@@ -148,7 +156,7 @@ class _Run:
             return runner.outputs()
 
         self._step("checking", cell)
-        return self.judge.verdict(run, cell.settings.accumulate)
+        return self.judge.verdict(run, cell)
 
     @contextmanager
     def _contained(self, cell: Cell) -> Iterator[None]:

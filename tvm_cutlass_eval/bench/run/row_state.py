@@ -57,6 +57,7 @@ class RowState:
         state, settings = self.cells[cell], cell.settings
         outcome, timing, model = state.outcome, state.timing, state.model
         assert outcome is not None
+        math = "tf32" if settings.dtype == "fp32" else settings.dtype
         return Record(
             model=self.row.name,
             backend=cell.backend.name,
@@ -73,7 +74,7 @@ class RowState:
             device=method.device,
             shapes=model.shapes if model else {},
             weights=model.weights if model else "",
-            math="tf32" if settings.dtype == "fp32" else settings.dtype,
+            math=state.details.quantization.dtype if state.details.quantization else math,
             accumulate=settings.accumulate,
             **(asdict(timing) if timing else {}),
             images_per_second=1000 * model.batch / timing.median_ms if model and timing else None,

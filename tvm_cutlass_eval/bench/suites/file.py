@@ -12,7 +12,7 @@ from typing import Any
 from tvm_cutlass_eval.backends.registry import find_backend
 from tvm_cutlass_eval.bench.suites.suite import TABLES, Matrix, Suite
 from tvm_cutlass_eval.errors import InputError, unknown
-from tvm_cutlass_eval.settings import DTYPES
+from tvm_cutlass_eval.settings import MODEL_DTYPES
 from tvm_cutlass_eval.zoo.load import LIBRARIES, builtin_models, canonical_name
 
 VERSION = 1
@@ -51,7 +51,7 @@ class _SuiteReader:
         axes: Parsers = {
             "models": _list_of(self._model),
             "backends": _list_of(lambda value: find_backend(_text(value))),
-            "dtypes": _list_of(_one_of("dtype", DTYPES)),
+            "dtypes": _list_of(_one_of("dtype", MODEL_DTYPES)),
             "batches": _list_of(_whole_number),
             "tags": _list_of(_text, may_be_empty=True),
             "notes": _list_of(_text, may_be_empty=True),

@@ -1,4 +1,4 @@
-"""The scales and zero points that Relax's `quantize` and `dequantize` can hold, and weights that have them."""
+"""The scales and zero points that Relax's `quantize` and `dequantize` can hold, and weights with them."""
 
 from __future__ import annotations
 

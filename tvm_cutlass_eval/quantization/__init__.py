@@ -1,0 +1,1 @@
+"""Post-training quantisation, and the checks of a model that is quantised."""

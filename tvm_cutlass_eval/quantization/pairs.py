@@ -1,0 +1,70 @@
+"""Puts `quantize` and `dequantize` pairs into a float graph. All are symmetric."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from tvm_cutlass_eval.ir import build
+from tvm_cutlass_eval.ir.graph import Graph, Node
+from tvm_cutlass_eval.ir.operators import VIEWS
+from tvm_cutlass_eval.ir.quantization import dequantize, limits, quantize
+from tvm_cutlass_eval.quantization.float_graph import channel_axes
+from tvm_cutlass_eval.quantization.interpreter import as_tensor, nearest_steps
+from tvm_cutlass_eval.quantization.layers import Layer
+
+_KEEP_STEPS = VIEWS | {"concat", "nn.max_pool2d"}
+_LEAST_RANGE = 2.0**-24  # for what is all zeros
+
+
+def shared_scales(layers: Sequence[Layer], ranges: Mapping[str, float], dtype: str) -> dict[str, float]:
+    """Operands with values in common get one scale, so that their producer can write 8 bits, once."""
+    groups: list[tuple[set[Node], list[str]]] = []  # the producers, and the operands' names
+    for operand in (operand for layer in layers for operand in layer.operands):
+        producers, names = _producers(operand.tensor), [operand.name]
+        for group in [group for group in groups if not group[0].isdisjoint(producers)]:
+            groups.remove(group)
+            producers, names = producers | group[0], group[1] + names
+        groups.append((producers, names))
+    return {
+        name: max(_LEAST_RANGE, *(ranges[each] for each in names)) / limits(dtype)[1]
+        for _, names in groups
+        for name in names
+    }
+
+
+def with_pairs(graph: Graph, layers: Sequence[Layer], scales: Mapping[str, float], dtype: str) -> Graph:
+    """A copy. Each tensor has one pair, for all the layers that read it."""
+    names = {(each.reader, each.index): each.name for layer in layers for each in layer.operands}
+    quantized = {layer.node for layer in layers}
+    copies: dict[Node, Node] = {}
+    pairs: dict[Node, Node] = {}
+    for node in graph.link():
+        args = [copies.get(arg, arg) for arg in node.args]
+        for index, arg in enumerate(args):
+            if name := names.get((node, index)):
+                pair = dequantize(quantize(arg, scales[name], dtype, layer=name), scales[name])
+                args[index] = pairs.setdefault(arg, pair)
+        if node in quantized and (axes := channel_axes(node)):
+            args[1] = _by_channel(node.args[1], axes[0], dtype)
+        copies[node] = node.but(*args)
+    return Graph(graph.inputs, [copies.get(y, y) for y in graph.outputs])
+
+
+def _producers(tensor: Node) -> set[Node]:
+    found, pending = set(), [tensor]
+    while pending:
+        if (node := pending.pop()) not in found:
+            found.add(node)
+            pending += node.args if node.op in _KEEP_STEPS else ()
+    return {node for node in found if node.op not in _KEEP_STEPS}
+
+
+def _by_channel(weight: Node, axis: int, dtype: str) -> Node:
+    """In PyTorch, which uses every core."""
+    value = as_tensor(weight.value)
+    others = [each for each in range(weight.rank) if each != axis]
+    largest = value.abs().amax(others, keepdim=True)
+    scale = largest.clamp(min=_LEAST_RANGE) / limits(dtype)[1]
+    steps = nearest_steps(value / scale, dtype).to(getattr(torch, dtype)).contiguous()
+    stored = build.constant(steps.view(torch.uint8).numpy().view(dtype), weight.layer, dtype)
+    return dequantize(stored, scale.flatten().numpy(), axis)
