@@ -4,11 +4,14 @@ from dataclasses import replace
 
 import pytest
 
+from tests.support.eight_bit_graphs import quantized_model
 from tests.support.kernel_cases import OTHERS, broadcast_attention
+from tvm_cutlass_eval import compiler
 from tvm_cutlass_eval.errors import BuildError
 from tvm_cutlass_eval.kernels import catalogue
 from tvm_cutlass_eval.kernels.jit.cache import compile_all
 from tvm_cutlass_eval.kernels.jit.nvcc import LAYOUT_MACRO
+from tvm_cutlass_eval.settings import Settings
 from tvm_cutlass_eval.target import resolve_target
 from tvm_cutlass_eval.tuning.examples import example_launch
 
@@ -33,3 +36,10 @@ def test_the_compiler_refuses_a_field_that_the_packer_misplaces():
     defines[LAYOUT_MACRO] = defines[LAYOUT_MACRO].replace("(Rows,count,24)", "(Rows,count,28)")
     with pytest.raises(BuildError, match="misplaces Rows::count"):
         compile_all([replace(binary, defines=tuple(defines.items()))])
+
+
+@pytest.mark.parametrize(("arch", "form"), [("sm_90a", "fp8"), ("sm_86", "int8 with zero points")])
+def test_a_quantised_file_builds(arch, form, tmp_path):
+    artifact = compiler.build(quantized_model("residual", form, tmp_path).to_relax(), Settings(arch=arch))
+    families = {launch.kernel.split()[0] for launch in artifact.manifest.launches if launch.op == "conv2d"}
+    assert families == {"hopper" if arch == "sm_90a" else "ampere"}

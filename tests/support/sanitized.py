@@ -3,6 +3,7 @@
 import torch
 from torchvision.models.resnet import Bottleneck, ResNet
 
+from tests.support.eight_bit_cases import SANITIZED
 from tests.support.indexed_cases import LAUNCHES
 from tests.support.kernel_cases import (
     OTHERS,
@@ -36,6 +37,7 @@ def programs(target):
     extra = [depthwise((15, 13), 140), excited((7, 7), 1048, 43), back_to_back(333, (64, 256, 61))]
     for launch in [
         *(example_launch(each) for each in (*OTHERS.values(), *extra)),
+        *SANITIZED,
         *copies(),
         *LAUNCHES.values(),
         *broadcast_attention(),

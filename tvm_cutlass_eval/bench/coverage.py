@@ -7,11 +7,11 @@ from tvm_cutlass_eval.kernels import catalogue
 from tvm_cutlass_eval.kernels.call import Kernel
 from tvm_cutlass_eval.plan.plan import Launch, Plan
 from tvm_cutlass_eval.records.coverage import Coverage, ListedLaunch, Listing
-from tvm_cutlass_eval.settings import DTYPES, Settings
+from tvm_cutlass_eval.settings import MODEL_DTYPES, Settings
 from tvm_cutlass_eval.target import Target, resolve_target
 from tvm_cutlass_eval.tuning.select import select_kernels
 
-_SHORT_NAMES = {name: short for short, name in DTYPES.items()}
+_SHORT_NAMES = {name: short for short, name in MODEL_DTYPES.items()}
 
 
 def describe_launches(plan: Plan, settings: Settings) -> Listing:

@@ -54,6 +54,7 @@ class Generator:
     name: str
     bind: Callable[[Plan, Settings], BoundPlan]
     pairs: bool = True  # two neighbouring launches may become one kernel of ours
+    has_eight_bits: bool = False  # its layers multiply quantised tensors as they are
 
 
 # Gives the modules that define these symbols. Each takes its plan's inputs, then its outputs.
@@ -127,9 +128,15 @@ def _lowerable(graph: Graph, rms_epsilon: float) -> Graph:
             return node.but(*(build.cast(arg, node.dtype) for arg in node.args))
         return None
 
+    def unfused_bias(node: Node) -> Node | None:
+        """That of an 8-bit layer stays in fp32 only within its composite."""
+        if node.op == "astype" and node.args[0].is_constant and node.is_float and node.composite is None:
+            return build.constant(node.args[0].value, node.args[0].layer, node.dtype)
+        return None
+
     rewrite(graph, known_by_its_pattern)
     canonicalize(graph)
-    rewrite(graph, odd_attention, in_tf32)
+    rewrite(graph, odd_attention, unfused_bias, in_tf32)
     rewrite(graph, share_heads)
     return graph
 

@@ -23,7 +23,6 @@ from tvm_cutlass_eval.ir.sizes import evaluated
 from tvm_cutlass_eval.plan.contracts import check_launch
 from tvm_cutlass_eval.plan.plan import Buffer, Plan, View
 from tvm_cutlass_eval.plan.reference import compute
-from tvm_cutlass_eval.plan.views import padded
 from tvm_cutlass_eval.plan.workload import Layout
 
 _POISON = 0xFF  # NaN in every floating type
@@ -132,9 +131,11 @@ class _Memory:
 
     def poison_padding(self, rows: View) -> None:
         *outer, width = rows.shape
-        if padded(width) > width:
-            padding = View(rows.buffer, rows.offset + width, (*outer, padded(width) - width), rows.strides)
-            self[padding].fill_(torch.nan)
+        if rows.padded_width > width:
+            padding = View(
+                rows.buffer, rows.offset + width, (*outer, rows.padded_width - width), rows.strides
+            )
+            self[padding].view(torch.uint8).fill_(_POISON)
 
 
 def _poisoned(size: int) -> torch.Tensor:

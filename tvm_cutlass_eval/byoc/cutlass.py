@@ -28,7 +28,7 @@ def bind_plan(plan: Plan, settings: Settings) -> BoundPlan:
     return BoundPlan(link_neighbours(plan, calls), selection.kernels, details)
 
 
-CUTLASS = Generator("cutlass", bind_plan)
+CUTLASS = Generator("cutlass", bind_plan, has_eight_bits=True)
 
 
 def linked(plans: Mapping[str, Plan], settings: Settings) -> list[tvm.runtime.Module]:

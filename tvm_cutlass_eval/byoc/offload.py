@@ -78,7 +78,7 @@ class Offload:
 
     def _model(self, function: relax.Function) -> relax.Function:
         graph = read_relax(function)
-        prepare(graph, self._settings)
+        prepare(graph, self._settings, has_eight_bits=self._generator.has_eight_bits)
         inputs = [relax.Var(x.attrs["name"], relax.TensorType(x.shape, x.dtype)) for x in graph.inputs]
         outputs = [relax.Var("output", relax.TensorType(y.shape, y.dtype)) for y in graph.outputs]
         block = relax.DataflowBlock(self._call(graph, Region(inputs, [], outputs)))

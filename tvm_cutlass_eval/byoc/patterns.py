@@ -16,10 +16,10 @@ from tvm_cutlass_eval.ir.extra_operators import extra_operator
 from tvm_cutlass_eval.ir.graph import Node, lift_sizes
 from tvm_cutlass_eval.ir.read_relax import read_match
 from tvm_cutlass_eval.ir.symbols import NotAProduct
-from tvm_cutlass_eval.plan.chains import Chain
+from tvm_cutlass_eval.plan.chains import Chain, is_layer_constant
 from tvm_cutlass_eval.plan.operators import is_gemm
 from tvm_cutlass_eval.plan.squeeze_excite import match_squeeze_excite
-from tvm_cutlass_eval.plan.workload import RESIDUALS
+from tvm_cutlass_eval.plan.workload import REQUANTIZE, RESIDUALS
 from tvm_cutlass_eval.settings import FUSIONS
 
 _GEMMS = {"conv2d": "nn.conv2d", "matmul": "matmul"}
@@ -40,10 +40,7 @@ def patterns_of(fusion: str = "residual") -> list[FusionPattern]:
     return [
         FusionPattern("cutlass.squeeze_excite", _squeeze_excite(), check=checking(_is_squeeze_excite)),
         *(_with_epilogue(name, epilogue) for epilogue in _EPILOGUES[fusion] for name in _GEMMS),
-        *(
-            FusionPattern(f"cutlass.{name}", _call([op], wildcard(), wildcard()))
-            for name, op in _GEMMS.items()
-        ),
+        *(FusionPattern(f"cutlass.{name}", _product(name)) for name in _GEMMS),
         FusionPattern(
             "cutlass.attention", _call(["nn.attention"], *heads[:3]) | _call(["nn.attention_bias"], *heads)
         ),
@@ -52,19 +49,47 @@ def patterns_of(fusion: str = "residual") -> list[FusionPattern]:
 
 def _with_epilogue(name: str, epilogue: str) -> FusionPattern:
     steps = epilogue.split("_")
-    product = _call([_GEMMS[name]], wildcard(), wildcard())
-    biased = _call(["add"], product, wildcard())
-    pattern = biased if steps == ["bias"] else biased | product
+    product = _product(name)
+    biased = _call(["add"], product, _operand())
+    pattern = biased if steps == ["bias"] else _requantized_or_not(biased | product)
     for step in steps:
         if step != "bias":
-            pattern = _activation(pattern) if step == "activation" else _call(RESIDUALS, pattern, wildcard())
+            pattern = _activation(pattern) if step == "activation" else _call(RESIDUALS, pattern, _operand())
 
     def is_one_launch(nodes: list[Node]) -> bool:
+        nodes = [node for node in nodes if not is_layer_constant(node)]
         chain = Chain.along(nodes[0], nodes.__contains__) if is_gemm(nodes[0]) else None
-        found = list(_kinds(chain.operands)) if chain and chain.tail is nodes[-1] else []
+        found = (
+            list(_kinds(step for step in chain.operands if step != REQUANTIZE))
+            if chain and chain.tail is nodes[-1]
+            else []
+        )
         return found in (steps, ["bias", *steps])
 
     return FusionPattern(f"cutlass.{name}_{epilogue}", pattern, check=checking(is_one_launch))
+
+
+def _product(name: str) -> DFPattern:
+    eight_bit_weight = _dequantized(is_const())
+    return _call([_GEMMS[name]], wildcard(), eight_bit_weight | wildcard())
+
+
+def _operand() -> DFPattern:
+    """The bias of an 8-bit layer comes with a cast, which the check must see to tell it from a residual."""
+    return _call(["astype"], is_const()) | wildcard()
+
+
+def _requantized_or_not(x: DFPattern) -> DFPattern:
+    return _dequantized(_call(["quantize"], _cast_or_not(x), is_const(), is_const())) | x
+
+
+def _dequantized(steps: DFPattern) -> DFPattern:
+    return _cast_or_not(_call(["dequantize"], steps, is_const(), is_const()))
+
+
+def _cast_or_not(x: DFPattern) -> DFPattern:
+    """Relax's quantizers reach bfloat16 only through a cast."""
+    return _call(["astype"], x) | x
 
 
 def _kinds(steps: Iterable[str]) -> Iterator[str]:

@@ -14,5 +14,10 @@ def widened(dtype: str) -> str:
     return "float32" if dtype in HALVES else dtype
 
 
+def weight_dtype(dtype: str) -> str:
+    """That of the weights of a layer that multiplies in `dtype`."""
+    return "int8" if dtype == "uint8" else dtype
+
+
 def element_bytes(dtype: str) -> int:
     return np.dtype(dtype).itemsize

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from tvm_cutlass_eval.ir.dtypes import FP8
 from tvm_cutlass_eval.ir.symbols import Symbols
 
 Shape = tuple[int, ...]
@@ -65,7 +66,8 @@ class Node:
 
     @property
     def is_float(self) -> bool:
-        return "float" in self.dtype
+        """fp8 is not: like int8, it holds the steps of a quantised tensor."""
+        return "float" in self.dtype and self.dtype != FP8
 
     @property
     def value(self) -> np.ndarray:

@@ -193,6 +193,10 @@ def _tidy(node: Node, literals: tuple[Any, ...]) -> Node:
             del attrs["window_size"]
     elif node.op in QUANTIZERS:
         attrs["axis"] = attrs["axis"] % x.rank if node.args[1].rank else 0
+        if node.op == "quantize" and x.op == "astype" and x.args[0].dtype == "bfloat16":
+            node.args = (x.args[0], *node.args[1:])
+    elif node.op == "astype" and x.op == "dequantize" and node.dtype == "bfloat16":
+        return Node(x.op, x.args, x.shape, node.dtype, x.attrs)
     elif node.op == "permute_dims":
         attrs["axes"] = tuple(axis % x.rank for axis in attrs["axes"] or reversed(range(x.rank)))
     elif node.op in REDUCTIONS:

@@ -95,8 +95,11 @@ def expression(node: Node, args: list[relax.Expr], shape: Sequence[Any] | None =
         return function(args[0], shape or node.shape)
     if op in ("matmul", "nn.conv2d") and node.dtype != str(args[0].ty.dtype.dtype):
         return function(*args, **attrs, out_dtype=node.dtype)
-    if op in QUANTIZERS:
-        return function(*args, **attrs, out_dtype=node.dtype)
+    if op in QUANTIZERS:  # they do not know bfloat16, so it goes through casts, which reading takes out again
+        x = relax.op.astype(args[0], "float32") if node.args[0].dtype == "bfloat16" else args[0]
+        return function(
+            x, *args[1:], **attrs, out_dtype="float32" if node.dtype == "bfloat16" else node.dtype
+        )
     if op == "concat":
         return function(args, **attrs)
     if op == "image.resize2d":

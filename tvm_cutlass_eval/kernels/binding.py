@@ -132,7 +132,7 @@ def as_conv(workload: Conv2d | Matmul) -> Conv2d:
     if isinstance(workload, Conv2d):
         return workload
     return Conv2d(
-        dtype=workload.dtype,
+        **_dtypes(workload),
         batch=1,
         size=(1, workload.m),
         in_channels=workload.k,
@@ -149,7 +149,7 @@ def as_matmul(workload: Workload) -> Workload:
     if not (isinstance(workload, Conv2d) and is_pointwise(workload) and workload.groups == 1):
         return workload
     return Matmul(
-        dtype=workload.dtype,
+        **_dtypes(workload),
         m=output_pixels(workload),
         n=workload.out_channels,
         k=workload.in_channels,
@@ -157,6 +157,10 @@ def as_matmul(workload: Workload) -> Workload:
         epilogue=workload.epilogue,
         run_time_weights=workload.run_time_weights,
     )
+
+
+def _dtypes(workload: Workload) -> dict[str, Any]:
+    return {name: getattr(workload, name) for name in ("dtype", "out_dtype", "residual_dtype")}
 
 
 def output_pixels(conv: Conv2d) -> int:

@@ -9,7 +9,7 @@ from tvm_cutlass_eval.plan.plan import Launch
 from tvm_cutlass_eval.plan.workload import Workload
 from tvm_cutlass_eval.target import Target
 
-AMPERE, HOPPER = 80, 90  # compute capabilities
+AMPERE, ADA, HOPPER = 80, 89, 90  # compute capabilities
 
 
 def _always(_: Any) -> bool:

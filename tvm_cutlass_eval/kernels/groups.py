@@ -4,7 +4,7 @@ against weights that are zero between different groups."""
 import numpy as np
 
 from tvm_cutlass_eval.kernels.binding import padded, round_up
-from tvm_cutlass_eval.plan.workload import ALIGNMENT, Conv2d
+from tvm_cutlass_eval.plan.workload import Conv2d, alignment
 
 
 def group_arguments(conv: Conv2d) -> dict[str, int]:
@@ -42,4 +42,4 @@ def dense_weights(conv: Conv2d, weights: np.ndarray, tile_n: int, depth: int) ->
 
 def _first_channel(conv: Conv2d, first_output: int) -> int:
     group = first_output // (conv.out_channels // conv.groups)
-    return group * (conv.in_channels // conv.groups) // ALIGNMENT * ALIGNMENT
+    return group * (conv.in_channels // conv.groups) & -alignment(conv.dtype)

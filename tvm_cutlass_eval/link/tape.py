@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from tvm_cutlass_eval.errors import BuildError
-from tvm_cutlass_eval.ir.dtypes import element_bytes
+from tvm_cutlass_eval.ir.dtypes import EIGHT_BITS, element_bytes
 from tvm_cutlass_eval.ir.sizes import OPERATIONS, Size, hint
 from tvm_cutlass_eval.kernels.call import Binary, HostCall, KernelCall, TensorMap
 from tvm_cutlass_eval.link.layout import Calls, MemoryLayout, RecordEvent, TapeStep, WaitEvent, steps
@@ -17,7 +17,13 @@ WORD_BYTES, INT_BYTES, TENSOR_MAP_BYTES = 8, 4, 128
 _STEP_KINDS = {KernelCall: 0, HostCall: 1, RecordEvent: 2, WaitEvent: 3}
 _TERMS = {name: code for code, name in enumerate(("number", "symbol", *OPERATIONS))}
 # CUtensorMapDataType and CUtensorMapSwizzle. float32 goes as TFLOAT32, which is how tensor cores take it.
-_MAP_TYPES = {"uint8": 0, "int32": 3, "int64": 5, "float16": 6, "bfloat16": 9, "float32": 11}
+_MAP_TYPES = dict.fromkeys(EIGHT_BITS, 0) | {
+    "int32": 3,
+    "int64": 5,
+    "float16": 6,
+    "bfloat16": 9,
+    "float32": 11,
+}
 _SWIZZLES = {0: 0, 16: 0, 32: 1, 64: 2, 128: 3}
 
 

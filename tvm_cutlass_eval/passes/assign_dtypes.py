@@ -7,6 +7,8 @@ import numpy as np
 
 from tvm_cutlass_eval.ir import build
 from tvm_cutlass_eval.ir.graph import Graph, Node
+from tvm_cutlass_eval.ir.operators import is_per_channel
+from tvm_cutlass_eval.ir.quantization import QUANTIZERS, is_quantized_layer
 from tvm_cutlass_eval.passes.precision import Precision, Signature, Width, is_only_the_mask
 
 _NUMBER_ATTRIBUTES = {"clip": ("min", "max"), "nn.pad": ("pad_value",)}
@@ -65,6 +67,10 @@ def _narrow(graph: Graph, dtype: str, precision: Precision) -> None:
         return rounded[old]
 
     def operand(arg: Node, node: Node) -> Node:
+        if arg.is_constant and node.op in QUANTIZERS:
+            return arg
+        if arg.is_constant and node.op == "add" and is_quantized_layer(node.args[0]) and is_per_channel(arg):
+            return build.cast(arg, typed(precision.computed[node]))  # the layer's launch skips this rounding
         if not is_only_the_mask(arg, node):
             return as_type(arg, typed(precision.computed[node]))
         return as_type(arg, dtype) if arg.is_constant and precision.fits(arg) else values.get(arg, arg)

@@ -10,6 +10,7 @@ from tvm_cutlass_eval.ir.operators import (
     is_per_channel,
     with_constant,
 )
+from tvm_cutlass_eval.ir.quantization import is_quantized_layer
 
 # Kernels read rows that start at a multiple of this many elements.
 ROW_ALIGNMENT = 8
@@ -39,7 +40,7 @@ def read_epilogues(graph: Graph) -> dict[Node, LayerTail]:
         takes_residual = user is not None and user.op in ("add", "multiply") and user.shape == result.shape
         return LayerTail(layer, shift, activation, result, takes_residual, tuple(nodes))
 
-    return {node: read(node) for node in graph.nodes() if is_layer(node)}
+    return {node: read(node) for node in graph.nodes() if is_layer(node) or is_quantized_layer(node)}
 
 
 def run_time_tails(graph: Graph) -> set[Node]:

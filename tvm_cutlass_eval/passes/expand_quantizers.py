@@ -1,5 +1,6 @@
 """Writes as arithmetic each `quantize` and `dequantize` that no layer has taken. Weights become floats."""
 
+from collections.abc import Collection
 from typing import Any
 
 from tvm_cutlass_eval.ir import build
@@ -9,11 +10,14 @@ from tvm_cutlass_eval.ir.operators import MOVES
 from tvm_cutlass_eval.ir.quantization import QUANTIZERS, along, dequantized, limits, nearest_fp8
 
 
-def expand_quantizers(graph: Graph) -> None:
+def expand_quantizers(graph: Graph, kept: Collection[Node] = ()) -> None:
+    """Of the pairs of fp8 activations, all are `kept` or none."""
     if not any(node.op in QUANTIZERS for node in graph.nodes()):
         return
-    rewrite(graph, _quantize, _dequantize, _cast_from_fp8)
-    graph.outputs = [_in_fp32(y) if y.dtype == FP8 else y for y in graph.outputs]
+    rewrite(graph, lambda node: None if node in kept else _quantize(node) or _dequantize(node))
+    if all(node.dtype != FP8 for node in kept):
+        rewrite(graph, _cast_from_fp8)
+        graph.outputs = [_in_fp32(y) if y.dtype == FP8 else y for y in graph.outputs]
 
 
 def _quantize(node: Node) -> Node | None:

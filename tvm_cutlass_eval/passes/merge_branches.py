@@ -37,6 +37,8 @@ def _branch(result: Node) -> tuple[Node, np.ndarray | None] | None:
     is_private = result.uses == conv.uses == 1
     if conv.op != "nn.conv2d" or not is_layer(conv) or not is_private or conv.shape != result.shape:
         return None
+    if conv.args[0].op == "dequantize":  # a sum of 8-bit weights needs more bits
+        return None
     if bias is None:
         return conv, None
     return (conv, bias.value.reshape(-1)) if is_per_channel(bias) else None

@@ -14,10 +14,11 @@ from tvm_cutlass_eval.passes.epilogues import ROW_ALIGNMENT, LayerTail, read_epi
 def merge_siblings(graph: Graph) -> None:
     families: dict[Hashable, list[LayerTail]] = defaultdict(list)
     for member in read_epilogues(graph).values():
-        # A residual fuses only into a layer of its own, and an output that is a slice must be copied.
+        # A residual fuses only into a layer of its own, and an output that is a slice must be copied. So
+        # must one that is quantised.
         if (
             not member.takes_residual
-            and not member.result.is_output
+            and all(user.op not in ("output", "quantize") for user in member.result.users)
             and member.layer.attrs.get("groups", 1) == 1
         ):
             families[_likeness(member)].append(member)

@@ -18,6 +18,7 @@ from tvm_cutlass_eval.passes.distribute_tables import distribute_tables
 from tvm_cutlass_eval.passes.expand_quantizers import expand_quantizers
 from tvm_cutlass_eval.passes.fold_norm_weights import fold_norm_weights
 from tvm_cutlass_eval.passes.fold_padding import fold_padding
+from tvm_cutlass_eval.passes.fold_quantizers import fold_quantizers, keep_activation_pairs
 from tvm_cutlass_eval.passes.fold_scales import fold_scales
 from tvm_cutlass_eval.passes.gather_rows_first import gather_rows_first
 from tvm_cutlass_eval.passes.join_summed_layers import join_summed_layers
@@ -46,7 +47,6 @@ PHASES: dict[str, tuple[Pass, ...]] = {
     # Patterns are sought while the graph still has the shape that its author gave it, and before any of
     # their constants is folded away. They compare tensors by identity, so duplicates go first.
     "1-recognized": (
-        expand_quantizers,
         lower_einsum,
         canonicalize,
         lower_volumes,
@@ -90,9 +90,20 @@ _ESTABLISHES: dict[Pass, verify.Invariant] = {
 
 
 def prepare(
-    graph: Graph, settings: Settings, widens_arithmetic: bool = True, signature: Signature | None = None
+    graph: Graph,
+    settings: Settings,
+    widens_arithmetic: bool = True,
+    signature: Signature | None = None,
+    has_eight_bits: bool = False,
 ) -> None:
-    """The graph is all in fp32. Its inputs and outputs take the `signature`'s types, or else the build's."""
+    """The graph is all in fp32. Its inputs and outputs take the `signature`'s types, or else the build's.
+
+    Unless the backend `has_eight_bits`, and in an fp32 build, quantised tensors are computed in floats.
+    """
+    folds = has_eight_bits and settings.element_type != "float32"
+    (keep_activation_pairs if folds else expand_quantizers)(graph)
+    # Weights are floats until all that can be has been folded into them.
+    fold = partial(fold_quantizers, arch=settings.arch, keep_fp32=settings.keep_fp32)
     # Last, so that each weight is rounded once, after everything has been folded into it.
     cast = partial(
         assign_dtypes,
@@ -102,7 +113,7 @@ def prepare(
         signature=signature,
     )
     invariants = []
-    for phase, passes in (PHASES | {"4-prepared": (cast,)}).items():
+    for phase, passes in (PHASES | {"4-prepared": (fold, cast)}).items():
         for run in passes:
             run(graph)
             if os.environ.get("TVM_CUTLASS_EVAL_VERIFY"):

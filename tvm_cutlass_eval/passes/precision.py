@@ -19,6 +19,7 @@ from tvm_cutlass_eval.ir.operators import (
     is_layer,
     is_product,
 )
+from tvm_cutlass_eval.ir.quantization import is_quantized_layer
 from tvm_cutlass_eval.passes.epilogues import read_epilogues, run_time_tails
 
 # Rounding before one of these is as good as rounding after it.
@@ -72,7 +73,7 @@ class Precision:
         self._tails = {each for tail in read_epilogues(graph).values() for each in tail.nodes}
         self._tails |= run_time_tails(graph)
         operators = graph.link()
-        self._kept = _kept_operators(operators, keep_fp32)
+        self._kept = kept_operators(operators, keep_fp32)
         self._must_round: set[Node] = set()
         self._sensitive: set[Node] = set()
         for node in reversed((*graph.inputs, *operators)):
@@ -103,6 +104,8 @@ class Precision:
         """Whether `user` would have to take the node in 16 bits."""
         if user in self._kept or is_only_the_mask(node, user):
             return False
+        if user.op == "quantize":
+            return node.op != "input"
         if user.op in _PASSES_ON:
             return user in self._must_round
         is_residual = user.op in _COMBINES and node.shape[-1:] == user.shape[-1:]
@@ -112,14 +115,18 @@ class Precision:
     def _is_sensitive_to(self, user: Node, node: Node) -> bool:
         if is_product(user):
             return is_only_the_mask(node, user)
+        if user.op == "quantize":
+            return node.op == "input"
         is_grid = user.op == SAMPLE and node is user.args[1]
         return is_grid or user.op in _SENSITIVE or user in self._sensitive
 
     def _width(self, node: Node) -> Width:
         if node in self._kept:
             return Width.KEPT
-        if is_product(node):
+        if is_product(node) or node.op == "dequantize":
             return Width.NARROW
+        if node.op == "quantize":
+            return self.stored[node.args[0]]
         widths = [self.stored[arg] for arg in node.args if arg.is_float and not arg.is_constant]
         constants = [arg for arg in node.args if arg.is_float and arg.is_constant]
         if not widths:
@@ -128,7 +135,7 @@ class Precision:
             return max(widths)
         if node.op in _PASSES_ON:
             return Width.WIDENED if any(widths) and node not in self._must_round else Width.NARROW
-        is_bias = node.op == "add" and is_layer(node.args[0])
+        is_bias = node.op == "add" and (is_layer(node.args[0]) or is_quantized_layer(node.args[0]))
         is_out_of_range = not is_bias and not all(map(self.fits, constants))
         if any(widths) or is_out_of_range or (self._widens_arithmetic and not self._suits_our_kernels(node)):
             return Width.WIDENED
@@ -164,7 +171,7 @@ def _may_be_ours(node: Node) -> bool:
     return node.op in _READS_HALVES | _PASSES_ON or _is_combination(node)
 
 
-def _kept_operators(operators: list[Node], names: Collection[str]) -> set[Node]:
+def kept_operators(operators: list[Node], names: Collection[str]) -> set[Node]:
     """Those whose weights belong to a layer of these names, or to one inside it."""
     if not names:
         return set()

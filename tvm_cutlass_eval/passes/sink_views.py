@@ -21,7 +21,10 @@ from tvm_cutlass_eval.ir.operators import (
     is_linear,
     is_per_channel,
 )
+from tvm_cutlass_eval.ir.quantization import QUANTIZERS
 from tvm_cutlass_eval.passes.views import Rearrangement, reshape_operand, shorten_views, trace
+
+_BY_ELEMENT = ELEMENTWISE | QUANTIZERS  # the pairs that are left by now are by tensor
 
 
 def sink_views(graph: Graph) -> None:
@@ -39,7 +42,7 @@ def sink_views(graph: Graph) -> None:
 
 def _transpose_past_combination(node: Node) -> Node | None:
     """Elementwise operators and concat: operands take the order in which the fewest elements must move."""
-    if node.op not in ELEMENTWISE and node.op != "concat":
+    if node.op not in _BY_ELEMENT and node.op != "concat":
         return None
     orders = [arg.attrs["axes"] for arg in node.args if arg.op == "permute_dims" and arg.rank == node.rank]
     if not orders:
@@ -130,7 +133,7 @@ def _must_be_copied(view: Node) -> bool:
 
 
 def _reshape_past_elementwise(node: Node) -> Node | None:
-    if node.op not in ELEMENTWISE or node.size == 0:
+    if node.op not in _BY_ELEMENT or node.size == 0:
         return None
     tensors = [arg for arg in node.args if not arg.is_constant]
     views = [arg for arg in tensors if arg.op == "reshape" and arg.shape == node.shape]

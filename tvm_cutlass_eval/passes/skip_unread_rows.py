@@ -3,6 +3,7 @@
 from tvm_cutlass_eval.ir import build
 from tvm_cutlass_eval.ir.graph import Graph, Node, rewrite
 from tvm_cutlass_eval.ir.operators import ELEMENTWISE, is_linear
+from tvm_cutlass_eval.ir.quantization import QUANTIZERS
 
 Ranges = tuple[range, ...]
 
@@ -39,7 +40,7 @@ def skip_unread_rows(graph: Graph) -> None:
 
 
 def _works_by_row(node: Node) -> bool:
-    return node.rank > 2 and (node.op in ELEMENTWISE or node.op == "nn.layer_norm" or is_linear(node))
+    return node.rank > 2 and (node.op in (*ELEMENTWISE, *QUANTIZERS, "nn.layer_norm") or is_linear(node))
 
 
 def _demand(user: Node, node: Node, needed: dict[Node, Ranges]) -> Ranges | None:

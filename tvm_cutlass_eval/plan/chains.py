@@ -7,14 +7,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from tvm_cutlass_eval.ir.activations import ACTIVATION_OF, ACTIVATIONS
-from tvm_cutlass_eval.ir.dtypes import FLOATS
+from tvm_cutlass_eval.ir.dtypes import FLOATS, FP8
 from tvm_cutlass_eval.ir.graph import Node
+from tvm_cutlass_eval.ir.quantization import encoding_of, has_constant_weights, is_quantized_layer
 from tvm_cutlass_eval.ir.sizes import is_symbolic
 from tvm_cutlass_eval.plan import views
-from tvm_cutlass_eval.plan.workload import RESIDUALS, Epilogue
+from tvm_cutlass_eval.plan.workload import REQUANTIZE, RESIDUALS, Epilogue
 
-GEMM_STEPS = ("bias", *ACTIVATIONS, *RESIDUALS)
-ELEMENTWISE_STEPS = ("scale", *GEMM_STEPS)
+GEMM_STEPS = ("bias", REQUANTIZE, *ACTIVATIONS, *RESIDUALS)
+ELEMENTWISE_STEPS = ("scale", "bias", *ACTIVATIONS, *RESIDUALS)
 
 
 @dataclass(eq=False)
@@ -55,6 +56,8 @@ class Chain:
     def step_for(self, node: Node) -> str | None:
         """The step that `node`, a user of the tail, would be. None if the chain cannot take it."""
         tail, other = self.tail, self.other_operand(node)
+        if (self.nodes and tail.op == "quantize") or self._starts_requantizing(node):
+            return REQUANTIZE
         if (
             node.dtype not in FLOATS
             or not node.shape
@@ -74,13 +77,23 @@ class Chain:
     def append(self, node: Node) -> None:
         step = self.step_for(node)
         assert step is not None
-        self.operands[step] = self.other_operand(node)
+        self.operands[step] = node if step == REQUANTIZE else self.other_operand(node)
         self.nodes.append(node)
+
+    def _starts_requantizing(self, node: Node) -> bool:
+        """ONNX Runtime's quantiser puts a pair between an integer layer and its residual or activation."""
+        if node.op != "quantize" or REQUANTIZE not in self.allowed or not set(self.operands) <= {"bias"}:
+            return False
+        if not is_quantized_layer(self.head) or FP8 in (node.dtype, self.head.args[1].args[0].dtype):
+            return False
+        back = node.sole_user
+        return back is not None and back.op == "dequantize" and encoding_of(back) == encoding_of(node)
 
     def _binary_steps(self, op: str, other: Node) -> list[str]:
         steps = []
-        has_run_time_weights = self.allowed is GEMM_STEPS and not self.head.args[1].is_constant
-        if _is_by_channel(other, self.tail.shape[-1]) and (other.is_constant or has_run_time_weights):
+        is_constant = other.is_constant or (is_quantized_layer(self.head) and is_layer_constant(other))
+        has_run_time_weights = self.allowed is GEMM_STEPS and not has_constant_weights(self.head)
+        if _is_by_channel(other, self.tail.shape[-1]) and (is_constant or has_run_time_weights):
             if op == "multiply" and not self.operands:
                 steps.append("scale")
             if op == "add" and set(self.operands) <= {"scale"}:
@@ -112,6 +125,11 @@ class OpenChains:
         self._by_tail.pop(chain.tail, None)
         chain.append(node)
         self.add(chain)
+
+
+def is_layer_constant(node: Node) -> bool:
+    """The `dequantize` of an 8-bit layer's weight or the cast of its bias, which its launch reads through."""
+    return node.op in ("dequantize", "astype") and node.args[0].is_constant
 
 
 def is_channel_constant(node: Node, channels: int) -> bool:

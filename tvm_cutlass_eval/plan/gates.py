@@ -37,6 +37,8 @@ def _joined(first: Launch, second: Launch) -> Launch | None:
     layer, combining = first.workload, second.workload
     if not (isinstance(layer, Matmul) and isinstance(combining, Matmul | Elementwise)):
         return None
+    if layer.is_quantized or combining.is_quantized:
+        return None
     gates = [each for each in (layer.epilogue, combining.epilogue) if each.activation]
     if len(gates) != 1 or layer.epilogue.residual or combining.epilogue.steps[-1:] != ("multiply",):
         return None

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tvm_cutlass_eval.plan.plan import Buffer, Launch, View
-from tvm_cutlass_eval.plan.workload import ALIGNMENT
+from tvm_cutlass_eval.plan.workload import alignment
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Footprint:
     def of(view: View, written: bool) -> Footprint:
         axes = list(zip(view.shape, view.strides, strict=True))
         if written and _is_rows(view):
-            axes[-1] = (-(-view.shape[-1] // ALIGNMENT) * ALIGNMENT, 1)
+            axes[-1] = (view.padded_width, 1)
         start = view.offset + sum((size - 1) * stride for size, stride in axes if stride < 0)
         moving = tuple((size, abs(stride)) for size, stride in axes if size > 1 and stride != 0)
         return Footprint(start, start + 1 + sum((size - 1) * stride for size, stride in moving), moving)
@@ -46,7 +46,7 @@ def _is_rows(view: View) -> bool:
     if not view.shape or (view.strides[-1] != 1 and view.shape[-1] > 1):
         return False
     outer = (stride for size, stride in zip(view.shape[:-1], view.strides[:-1], strict=True) if size > 1)
-    return all(step % ALIGNMENT == 0 for step in (view.offset, *outer))
+    return all(step % alignment(view.dtype) == 0 for step in (view.offset, *outer))
 
 
 def dependencies(launches: Sequence[Launch]) -> list[set[int]]:

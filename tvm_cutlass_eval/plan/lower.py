@@ -6,22 +6,24 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tvm_cutlass_eval.errors import InputError
-from tvm_cutlass_eval.ir.dtypes import FLOATS
-from tvm_cutlass_eval.ir.graph import Graph, Node, layer_names, lift_sizes, subgraph
+from tvm_cutlass_eval.ir.dtypes import EIGHT_BITS, FLOATS
+from tvm_cutlass_eval.ir.graph import Graph, Node, lift_sizes, subgraph
 from tvm_cutlass_eval.ir.operators import MOVES
+from tvm_cutlass_eval.ir.quantization import encoding_of, is_quantized_layer
 from tvm_cutlass_eval.ir.sizes import is_symbolic
 from tvm_cutlass_eval.ir.write_relax import write_relax
 from tvm_cutlass_eval.plan import views
 from tvm_cutlass_eval.plan import workload as w
-from tvm_cutlass_eval.plan.chains import Chain
 from tvm_cutlass_eval.plan.moves import concat_parts, moved
+from tvm_cutlass_eval.plan.operator_group import OperatorGroup
 from tvm_cutlass_eval.plan.operators import gemm_weight
 from tvm_cutlass_eval.plan.placement import Placement
 from tvm_cutlass_eval.plan.plan import Launch, Plan, View
 from tvm_cutlass_eval.plan.products import product_flops
+from tvm_cutlass_eval.plan.quantizers import encodings, requantization, stored, why_in_floats
 from tvm_cutlass_eval.plan.squeeze_excite import match_squeeze_excite
 from tvm_cutlass_eval.plan.stem import is_stem, split_stem
-from tvm_cutlass_eval.plan.steps import OperatorGroup, group_steps
+from tvm_cutlass_eval.plan.steps import group_steps
 from tvm_cutlass_eval.plan.values import Values
 
 
@@ -78,24 +80,22 @@ class _Lowering:
             launch = self._generated(step, place)
         else:
             workload, inputs = self._operands(step, step.workload)
-            if step.chain is not None:
-                inputs += self._epilogue_operands(step.chain)
-            launch = Launch(
-                workload, tuple(inputs), (_output_view(workload, place),), layer_names(step.nodes)
-            )
+            inputs += self._epilogue_operands(step, workload) + encodings(step, workload)
+            reason = why_in_floats(step.product) if step.product else ""
+            launch = Launch(workload, tuple(inputs), (_output_view(workload, place),), step.layers, reason)
         self._values.launches.append(launch)
         return place
 
     def _operands(self, step: OperatorGroup, workload: w.Workload) -> tuple[w.Workload, list[View]]:
         """The workload as it is launched, and its inputs before those of its epilogue."""
         values, first = self._values, step.nodes[0]
-        x = first.args[0]
+        x = stored(step, step.x)
         match workload:
             case w.Conv2d():
-                return self._convolution(first, workload, layer_names(step.nodes))
+                return self._convolution(step, workload)
             case w.Matmul():
-                weight = self._matmul_weight(first)
-                return self._accumulating(workload), [values.rows(x, (workload.m, workload.k)), weight]
+                weights = [self._matmul_weight(first), *_weight_scales(first)]
+                return self._accumulating(workload), [values.rows(x, (workload.m, workload.k)), *weights]
             case w.BatchMatmul():
                 batch = first.shape[:-2]
                 inputs = [
@@ -122,38 +122,39 @@ class _Lowering:
                 ]
             case w.GroupNorm():
                 inputs = [values.rows(x, workload.output.shape), *map(values.vector, first.args[1:])]
-            case w.Softmax():
+            case w.Softmax() | w.Elementwise():
                 inputs = [values.rows(x, (workload.rows, workload.channels))]
-            case w.Elementwise():
-                assert step.chain is not None
-                inputs = [values.rows(step.chain.head, (workload.rows, workload.channels))]
             case w.TopK() | w.Scatter():
                 inputs = [values[arg] for arg in first.args]
             case _:
                 inputs = [values.rows(x, x.shape)]
         return workload, inputs
 
-    def _convolution(
-        self, node: Node, conv: w.Conv2d, layers: tuple[str, ...]
-    ) -> tuple[w.Workload, list[View]]:
+    def _convolution(self, step: OperatorGroup, conv: w.Conv2d) -> tuple[w.Workload, list[View]]:
+        node = step.nodes[0]
         if conv.run_time_weights:
             return self._accumulating(conv), [self._values.rows(arg, arg.shape) for arg in node.args]
-        x, weight = node.args[0], gemm_weight(node)
-        if is_stem(conv, self._values[x]):
-            gather, conv, weight = split_stem(conv, weight)
+        x, weight = stored(step, step.x), gemm_weight(node)
+        zero_point = encoding_of(step.x).zero_point if conv.dtype in EIGHT_BITS else 0
+        if is_stem(conv, self._values[x]) or (zero_point and any(conv.padding)):
+            gather, conv, weight = split_stem(conv, weight, zero_point)
             if (x, gather) not in self._stem_inputs:
                 blocks = self._stem_inputs[x, gather] = views.new_dense(gather.output.shape, x.dtype)
-                self._values.launches.append(Launch(gather, (self._values[x],), (blocks,), layers))
+                self._values.launches.append(Launch(gather, (self._values[x],), (blocks,), step.layers))
             image = self._stem_inputs[x, gather]
         else:
             image = self._values.rows(x, x.shape)
         # A group's few channels are no rows: padding a depthwise weight would make it eight times the size.
         constant = views.constant_rows(weight) if conv.groups == 1 else View.of_constant(weight)
-        return conv if conv.is_depthwise else self._accumulating(conv), [image, constant]
+        return conv if conv.is_depthwise else self._accumulating(conv), [
+            image,
+            constant,
+            *_weight_scales(node),
+        ]
 
     def _matmul_weight(self, node: Node) -> View:
         weight = node.args[1]
-        if weight.is_constant:
+        if weight.is_constant or is_quantized_layer(node):
             return views.constant_rows(gemm_weight(node))
         *outer, k, n = range(weight.rank)
         turned = views.permuted(self._values[weight], [*outer, n, k])
@@ -162,14 +163,18 @@ class _Lowering:
     def _accumulating(self, gemm: w.Conv2d | w.Matmul) -> w.Workload:
         return replace(gemm, accumulate=self._accumulate) if gemm.dtype == "float16" else gemm
 
-    def _epilogue_operands(self, chain: Chain) -> list[View]:
-        return [
-            self._values.residual(operand, chain.tail.shape)
-            if step in w.RESIDUALS
-            else self._values.vector(operand)
-            for step, operand in chain.operands.items()
-            if operand is not None
-        ]
+    def _epilogue_operands(self, step: OperatorGroup, workload: w.Workload) -> list[View]:
+        def view(name: str, operand: Node) -> View:
+            if name == w.REQUANTIZE:
+                return requantization(operand)
+            if name in w.RESIDUALS:
+                return self._values.residual(stored(step, operand), step.result.shape)
+            if workload.is_quantized:
+                return views.constant_rows(stored(step, operand).value.reshape(-1).astype("float32"))
+            return self._values.vector(operand)
+
+        operands = step.chain.operands.items() if step.chain else ()
+        return [view(name, operand) for name, operand in operands if operand is not None]
 
     def _generated(self, step: OperatorGroup, place: View) -> Launch:
         if any(is_symbolic(each.shape) for node in step.nodes for each in (node, *node.args)):
@@ -187,7 +192,11 @@ class _Lowering:
             function=write_relax(subgraph(parameters, step.nodes, [step.result]))["main"],
         )
         inputs = tuple(self._values[parameter] for parameter in parameters)
-        return Launch(workload, inputs, (place,), layer_names(step.nodes), step.reason)
+        return Launch(workload, inputs, (place,), step.layers, step.reason)
+
+
+def _weight_scales(layer: Node) -> list[View]:
+    return [views.constant_rows(layer.args[1].args[1].value)] if is_quantized_layer(layer) else []
 
 
 def _output_view(workload: w.Workload, place: View) -> View:

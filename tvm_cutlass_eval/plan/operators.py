@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from tvm_cutlass_eval.ir.dtypes import FLOATS
+from tvm_cutlass_eval.ir.dtypes import EIGHT_BITS, FLOATS
 from tvm_cutlass_eval.ir.graph import Node
 from tvm_cutlass_eval.ir.nearest import nearest_pixels
 from tvm_cutlass_eval.ir.operators import SCATTER
+from tvm_cutlass_eval.ir.quantization import has_constant_weights, is_quantized_layer
 from tvm_cutlass_eval.ir.sizes import is_symbolic
 from tvm_cutlass_eval.plan import workload as w
 
@@ -22,7 +23,8 @@ def describe(node: Node) -> w.Workload | str:
         return _OF_ANY_TYPE[node.op](node)
     if node.op not in _DESCRIBERS:
         return ""
-    if node.dtype not in FLOATS or any(arg.dtype != node.dtype for arg in node.args[:3]):
+    dtypes = (*FLOATS, *EIGHT_BITS) if node.op == "nn.max_pool2d" else FLOATS
+    if node.dtype not in dtypes or any(arg.dtype != node.dtype for arg in node.args[:3]):
         types = dict.fromkeys(each.dtype for each in (*node.args, node))
         return f"no kernel for {node.op} on {' and '.join(types)}"
     if any(0 in tensor.shape for tensor in (node, *node.args)):
@@ -43,7 +45,7 @@ def is_gemm(node: Node) -> bool:
 
 def gemm_weight(node: Node) -> np.ndarray:
     """The weight, with the output channels first."""
-    weight = node.args[1].value
+    weight = (node.args[1].args[0] if is_quantized_layer(node) else node.args[1]).value
     return weight.reshape(weight.shape[-2:]).T if node.op == "matmul" else weight
 
 
@@ -69,7 +71,7 @@ def _padding(node: Node) -> tuple[int, int, int, int]:
 
 def _conv2d(node: Node) -> w.Workload | str:
     (x, weight), attrs = node.args, node.attrs
-    if not weight.is_constant and attrs["groups"] > 1:
+    if not has_constant_weights(node) and attrs["groups"] > 1:
         return "a grouped convolution whose weight is known only at run time"
     if (attrs["data_layout"], attrs["kernel_layout"]) != ("NHWC", "OHWI") or min(_padding(node)) < 0:
         return "the convolution is not channels-last, or crops its input"
@@ -84,7 +86,7 @@ def _conv2d(node: Node) -> w.Workload | str:
         padding=_padding(node),
         dilation=_pair(attrs["dilation"]),
         groups=int(attrs["groups"]),
-        run_time_weights=not weight.is_constant,
+        run_time_weights=not has_constant_weights(node),
         slices=attrs.get("slices", ()),
     )
 
@@ -95,7 +97,7 @@ def _matmul(node: Node) -> w.Workload | str:
         return "a product with a vector"
     if math.prod(b.shape[:-2]) == 1 and not is_symbolic(b.shape):
         rows, (k, n) = math.prod(a.shape[:-1]), b.shape[-2:]
-        return w.Matmul(dtype=node.dtype, m=rows, n=n, k=k, run_time_weights=not b.is_constant)
+        return w.Matmul(dtype=node.dtype, m=rows, n=n, k=k, run_time_weights=not has_constant_weights(node))
     *batch, m, n = node.shape
     return w.BatchMatmul(dtype=node.dtype, batch=math.prod(batch), m=m, n=n, k=a.shape[-1])
 
@@ -222,7 +224,7 @@ def _top_k(node: Node) -> w.Workload:
 
 def _scatter(node: Node) -> w.Workload:
     (outer, length, inner), (*rows, updates) = node.shape, node.args[2].shape
-    sizes = {"outer": outer, "length": length, "inner": inner, "updates": updates}
+    sizes: dict[str, Any] = {"outer": outer, "length": length, "inner": inner, "updates": updates}
     return w.Scatter(dtype=node.dtype, target_rows=_pair(rows), reduction=node.attrs["literals"][0], **sizes)
 
 

@@ -13,9 +13,9 @@ from tvm_cutlass_eval.ir.graph import Graph, Node
 from tvm_cutlass_eval.ir.operators import MOVES
 from tvm_cutlass_eval.plan import views
 from tvm_cutlass_eval.plan.moves import column_range, concat_parts, concat_starts, moved_back
+from tvm_cutlass_eval.plan.operator_group import OperatorGroup
 from tvm_cutlass_eval.plan.plan import Buffer, View
-from tvm_cutlass_eval.plan.steps import OperatorGroup
-from tvm_cutlass_eval.plan.workload import ALIGNMENT, Attention, Resize
+from tvm_cutlass_eval.plan.workload import ALIGNMENT, Attention, Resize, alignment
 
 
 class Placement:
@@ -53,11 +53,11 @@ class Placement:
         if views.as_rows(view) is None:
             return False
         width, end = view.shape[-1], self._row_ends.get(view.buffer)
-        if width % ALIGNMENT == 0:
+        if width % alignment(view.dtype) == 0:
             return True
         if end is None:
             return False
-        pitch = views.padded(end)
+        pitch = views.padded(end, view.dtype)
         outer = views.runs(view.shape[:-1], view.strides[:-1])
         return view.offset % pitch + width == end and all(stride % pitch == 0 for _, stride in outer)
 
@@ -140,9 +140,8 @@ class Placement:
         Laid there, it puts the part in its place for free. Its other columns must be the neighbouring parts,
         lie outside the concat, or be dead before the parts that take their place are written (YOLO's C3).
         """
-        if concat.attrs["axis"] != len(concat.shape) - 1 or any(
-            arg.shape[-1] % ALIGNMENT for arg in concat.args
-        ):
+        multiple = alignment(concat.dtype)
+        if concat.attrs["axis"] != concat.rank - 1 or any(arg.shape[-1] % multiple for arg in concat.args):
             return None
         parts = list(zip(concat.args, concat_starts(concat), strict=True))
         for part, column in parts:
@@ -151,7 +150,7 @@ class Placement:
                 continue
             source, start = part.args[0], column - columns.start
             is_free = source in self._steps and source not in self._places
-            is_aligned = start % ALIGNMENT == 0 and source.shape[-1] % ALIGNMENT == 0
+            is_aligned = start % multiple == 0 and source.shape[-1] % multiple == 0
             if (
                 is_free
                 and is_aligned

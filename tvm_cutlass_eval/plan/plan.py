@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tvm_cutlass_eval.ir.dtypes import element_bytes
-from tvm_cutlass_eval.plan.workload import ALIGNMENT, Workload
+from tvm_cutlass_eval.plan.workload import Workload, alignment
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +50,11 @@ class View:
     def pitch(self) -> int:
         """The distance between rows, for a view of rows. Axes of size 1 say nothing about it."""
         steps = [stride for size, stride in zip(self.shape[:-1], self.strides[:-1], strict=True) if size > 1]
-        return steps[-1] if steps else -(-self.shape[-1] // ALIGNMENT) * ALIGNMENT
+        return steps[-1] if steps else self.padded_width
+
+    @property
+    def padded_width(self) -> int:
+        return -(-self.shape[-1] // alignment(self.dtype)) * alignment(self.dtype)
 
     def within(self, flat: np.ndarray) -> np.ndarray:
         """This view of `flat`, which holds the buffer's elements. Writing to it writes to `flat`."""
@@ -68,7 +72,7 @@ class Launch:
     inputs: tuple[View, ...]
     outputs: tuple[View, ...]
     layers: tuple[str, ...] = ()  # the model's own names for what it computes
-    reason: str = ""  # why it is left to TVM, if it is
+    reason: str = ""  # why it is left to TVM, or why a quantised layer does not multiply in 8 bits
     lane: int = 0  # launches of one lane run in order; lanes run side by side
     waits: tuple[int, ...] = ()  # earlier launches of other lanes that must finish first
 

@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from tvm_cutlass_eval.ir.activations import ACTIVATIONS
+from tvm_cutlass_eval.ir.dtypes import EIGHT_BITS, FP8
+from tvm_cutlass_eval.ir.quantization import limits
 from tvm_cutlass_eval.plan import workload as w
 from tvm_cutlass_eval.torch_flags import tf32
 
@@ -29,14 +31,42 @@ def compute(workload: w.Workload, inputs: Sequence[Tensor]) -> tuple[Tensor, ...
         return (result, middle) if workload.keeps_first else (result,)
     if isinstance(workload, w.NormedMatmul):
         return _normed_matmul(workload, values)
+    if workload.is_quantized:
+        y = real_result(workload, values)
+        return (encoded(y, values[-1], workload.output.dtype) if workload.output.dtype in EIGHT_BITS else y,)
     with torch.no_grad():
         return (_FUNCTIONS[type(workload)](workload, *values),)
+
+
+def real_result(workload: w.Workload, inputs: Sequence[Tensor]) -> Tensor:
+    """That of a quantised workload, before it is encoded. It sums in fp64, as integer sums are exact."""
+    given = {operand.name: value.double() for operand, value in zip(workload.inputs, inputs, strict=True)}
+    given.pop("y_encoding", None)
+    for name in ("x", "residual"):
+        if f"{name}_encoding" in given:
+            given[name] = decoded(given[name], given.pop(f"{name}_encoding"))
+    if "weight" in given and "scale" in given:
+        given["weight"] = (given["weight"].movedim(0, -1) * given.pop("scale")).movedim(-1, 0)
+    return _FUNCTIONS[type(workload)](workload, *given.values()).float()
+
+
+def decoded(q: Tensor, encoding: Tensor) -> Tensor:
+    return (q.to(encoding.dtype) - encoding[1]) * encoding[0]
+
+
+def encoded(x: Tensor, encoding: Tensor, dtype: str) -> Tensor:
+    steps = x / encoding[0]
+    steps = steps if dtype == FP8 else steps.round() + encoding[1]
+    return steps.clamp(*limits(dtype)).to(getattr(torch, dtype))
 
 
 def apply_epilogue(epilogue: w.Epilogue, y: Tensor, operands: Sequence[Tensor]) -> Tensor:
     for step in epilogue.steps:
         if step == "bias":
             y = y + operands[0]
+        elif step == w.REQUANTIZE:
+            unit, lowest, highest = operands[epilogue.has_bias]
+            y = (y / unit).round().clamp(lowest, highest) * unit
         elif step in w.RESIDUALS:
             residual = operands[-1].reshape(y.shape)
             y = y + residual if step == "add" else y * residual
@@ -126,7 +156,7 @@ def _pool2d(pool: w.Pool2d, x: Tensor) -> Tensor:
         return F.pad(F.pad(image, (left, right, top, bottom), value=padding), overhang, value=beyond)
 
     if pool.mode == "max":
-        return _nhwc(F.max_pool2d(padded(_nchw(x), -torch.inf, -torch.inf), pool.kernel, pool.stride))
+        return _nhwc(F.max_pool2d(padded(_nchw(x.float()), -torch.inf, -torch.inf), pool.kernel, pool.stride))
     counted = padded(x.new_ones(1, 1, *pool.size), float(pool.mode == "average"), 0.0)
     mean = F.avg_pool2d(padded(_nchw(x), 0.0, 0.0), pool.kernel, pool.stride)
     return _nhwc(mean / F.avg_pool2d(counted, pool.kernel, pool.stride))
@@ -180,10 +210,11 @@ def _copy(copy: w.Copy, x: Tensor) -> Tensor:
 def _space_to_depth(stem: w.SpaceToDepth, x: Tensor) -> Tensor:
     (top, left), (height, width), block = stem.origin, stem.out_size, stem.block
     # A negative amount crops what no block covers.
-    x = F.pad(x, (0, 0, left, width * block - left - stem.size[1], top, height * block - top - stem.size[0]))
+    amounts = (0, 0, left, width * block - left - stem.size[1], top, height * block - top - stem.size[0])
+    x = F.pad(x, amounts, value=stem.fill)
     blocks = x.reshape(stem.batch, height, block, width, block, stem.channels).transpose(2, 3)
     y = blocks.reshape(stem.batch, height, width, -1)
-    return F.pad(y, (0, stem.out_channels - y.shape[-1]))
+    return F.pad(y, (0, stem.out_channels - y.shape[-1]), value=stem.fill)
 
 
 def _top_k(top: w.TopK, x: Tensor) -> Tensor:

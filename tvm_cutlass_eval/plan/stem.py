@@ -19,8 +19,10 @@ def is_stem(conv: Conv2d, x: View) -> bool:
     return few_channels and (_block(conv) > 1 or views.as_rows(x) is None)
 
 
-def split_stem(conv: Conv2d, weight: np.ndarray) -> tuple[SpaceToDepth, Conv2d, np.ndarray]:
-    """The two launches, and the second one's weight."""
+def split_stem(
+    conv: Conv2d, weight: np.ndarray, zero_point: int = 0
+) -> tuple[SpaceToDepth, Conv2d, np.ndarray]:
+    """The two launches, and the second one's weight. It is also how a convolution pads with a zero point."""
     block = _block(conv)
     rows, columns = (-(-taps // block) for taps in conv.kernel)
     stride = conv.stride if block == 1 else (1, 1)
@@ -28,7 +30,7 @@ def split_stem(conv: Conv2d, weight: np.ndarray) -> tuple[SpaceToDepth, Conv2d, 
         (conv.out_size[i] - 1) * stride[i] + (taps - 1) * conv.dilation[i] + 1
         for i, taps in enumerate((rows, columns))
     )
-    channels = views.padded(block * block * conv.in_channels)
+    channels = views.padded(block * block * conv.in_channels, conv.dtype)
     gather = SpaceToDepth(
         dtype=conv.dtype,
         batch=conv.batch,
@@ -38,6 +40,7 @@ def split_stem(conv: Conv2d, weight: np.ndarray) -> tuple[SpaceToDepth, Conv2d, 
         origin=conv.padding[:2],
         out_size=(height, width),
         out_channels=channels,
+        fill=zero_point,
     )
     dense = replace(
         conv,
@@ -54,7 +57,8 @@ def split_stem(conv: Conv2d, weight: np.ndarray) -> tuple[SpaceToDepth, Conv2d, 
 
 
 def _block(conv: Conv2d) -> int:
-    return conv.stride[0] if conv.stride[0] == conv.stride[1] and conv.dilation == (1, 1) else 1
+    is_regular = conv.stride[0] == conv.stride[1] and conv.dilation == (1, 1)
+    return conv.stride[0] if is_regular and conv.in_channels < 2 * ALIGNMENT else 1
 
 
 def _extended(values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:

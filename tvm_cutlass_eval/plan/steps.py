@@ -3,59 +3,27 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from tvm_cutlass_eval.ir.activations import ACTIVATIONS
 from tvm_cutlass_eval.ir.graph import Graph, Node
-from tvm_cutlass_eval.ir.operators import ACTIVATION_OPERATORS, ELEMENTWISE, MOVES, is_product
+from tvm_cutlass_eval.ir.operators import ELEMENTWISE, MOVES, is_product
+from tvm_cutlass_eval.ir.quantization import QUANTIZERS, is_quantized_layer
 from tvm_cutlass_eval.ir.sizes import is_symbolic
 from tvm_cutlass_eval.plan import views
 from tvm_cutlass_eval.plan import workload as w
-from tvm_cutlass_eval.plan.chains import ELEMENTWISE_STEPS, Chain, OpenChains
+from tvm_cutlass_eval.plan.chains import ELEMENTWISE_STEPS, Chain, OpenChains, is_layer_constant
 from tvm_cutlass_eval.plan.moves import concat_starts, moved
+from tvm_cutlass_eval.plan.operator_group import OperatorGroup
 from tvm_cutlass_eval.plan.operators import describe
 from tvm_cutlass_eval.plan.plan import View
 from tvm_cutlass_eval.plan.products import sums_products, why_no_kernel
+from tvm_cutlass_eval.plan.quantizers import absorb_quantizers
 from tvm_cutlass_eval.plan.squeeze_excite import match_squeeze_excite
 
 # TVM's compile time grows faster than a fused function does.
 MAX_GENERATED_OPERATORS = 64
 _ONE_PASS = "one pass in place of several copies"
-
-
-@dataclass(eq=False)
-class OperatorGroup:
-    """Operators that one launch computes. Only the last one's result reaches memory."""
-
-    nodes: list[Node]
-    workload: w.Workload | None = None  # None: left to TVM
-    chain: Chain | None = None
-    obstacle: str = ""  # what keeps one of the operators from a kernel of ours
-
-    @property
-    def result(self) -> Node:
-        return self.nodes[-1]
-
-    @property
-    def named(self) -> list[Node]:
-        """Its operators, without the casts between floating types that any kernel's loads and stores do."""
-        casts = [
-            node for node in self.nodes if node.op == "astype" and node.is_float and node.args[0].is_float
-        ]
-        return [node for node in self.nodes if node not in casts] or casts
-
-    @property
-    def product(self) -> Node | None:
-        """A launch that is left to TVM has one at most."""
-        return next(filter(sums_products, self.nodes), None)
-
-    @property
-    def reason(self) -> str:
-        """Why it is left to TVM."""
-        computing = [node for node in self.named if node.op not in MOVES] or self.named
-        names = ", ".join(dict.fromkeys(node.name for node in computing))
-        in_epilogues = all(node.op in (*w.RESIDUALS, *ACTIVATION_OPERATORS) for node in computing)
-        return self.obstacle or f"no kernel for {names}{' on such operands' if in_epilogues else ''}"
 
 
 def group_steps(graph: Graph) -> dict[Node, OperatorGroup]:
@@ -64,6 +32,7 @@ def group_steps(graph: Graph) -> dict[Node, OperatorGroup]:
     grouper = _Grouper(graph)
     for node in operators:
         grouper.classify(node)
+    absorb_quantizers(operators, grouper.steps)
     for node in reversed(operators):
         grouper.merge_into_users(node)
     steps = grouper.steps
@@ -97,7 +66,10 @@ def _composite_step(head: Node) -> OperatorGroup | None:
         return OperatorGroup(block.nodes, block.workload) if is_whole else None
     if isinstance(bare := describe(head), w.Conv2d | w.Matmul):
         chain = Chain.along(head, lambda node: node.composite is head.composite)
-        return OperatorGroup([head, *chain.nodes], replace(bare, epilogue=chain.epilogue), chain)
+        nodes = [head, *chain.nodes]
+        constants = [arg for node in nodes for arg in node.args if is_layer_constant(arg)]
+        prologue = constants if is_quantized_layer(head) else []
+        return OperatorGroup(nodes, replace(bare, epilogue=chain.epilogue), chain, prologue=prologue)
     return None
 
 
@@ -122,7 +94,7 @@ class _Grouper:
 
     def classify(self, node: Node) -> None:
         if node not in self.steps and (step := _composite_step(node)):
-            self.steps.update(dict.fromkeys(step.nodes, step))
+            self.steps.update(dict.fromkeys((*step.prologue, *step.nodes), step))
         if node.op in MOVES and node not in self.steps:
             self._classify_move(node)
             return
@@ -163,6 +135,9 @@ class _Grouper:
         return step.product is None or all(node.op in ELEMENTWISE | MOVES for node in target.nodes)
 
     def _step_of(self, node: Node) -> OperatorGroup:
+        if node.op in QUANTIZERS:
+            real = Chain(node if node.op == "dequantize" else node.args[0], ELEMENTWISE_STEPS)
+            return OperatorGroup([node], _elementwise(real), real)
         if chain := self._chain_for(node):
             step = self.steps[chain.tail] if chain.nodes else OperatorGroup([], chain=chain)
             self._chains.extend(chain, node)
@@ -281,6 +256,6 @@ class _Grouper:
         )
 
     def _is_loose_elementwise(self, step: OperatorGroup) -> bool:
-        return isinstance(step.workload, w.Elementwise) and not (
-            step.chain and self._follows_gemm(step.chain)
-        )
+        if not isinstance(step.workload, w.Elementwise) or step.workload.is_quantized:
+            return False
+        return not (step.chain and self._follows_gemm(step.chain))

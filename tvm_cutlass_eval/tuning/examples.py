@@ -1,24 +1,29 @@
 """A launch for any workload, on buffers of its own and with seeded weights."""
 
 import math
+from functools import partial
 
 import numpy as np
 
+from tvm_cutlass_eval.ir.dtypes import EIGHT_BITS, FP8
 from tvm_cutlass_eval.plan import views
 from tvm_cutlass_eval.plan.pairs import joined
 from tvm_cutlass_eval.plan.plan import Launch, View
-from tvm_cutlass_eval.plan.workload import Layout, Operand, Pair, SpaceToDepth, Workload
+from tvm_cutlass_eval.plan.workload import REQUANTIZE, Layout, Operand, Pair, SpaceToDepth, Workload
+
+STEP = 1 / 32  # of 8-bit tensors, so that a byte spans four standard deviations each way
 
 
 def example_launch(workload: Workload, margin: int = 0) -> Launch:
-    """With a `margin`, a multiple of 8, each tensor is a slice of rows that much wider on both sides."""
+    """With an aligned `margin`, each tensor is a slice of rows that much wider on both sides."""
     if isinstance(workload, Pair):
         return joined(
             workload, example_launch(workload.first, margin), example_launch(workload.second, margin)
         )
     random = np.random.default_rng(0)
+    constant = partial(_quantized_constant, workload) if workload.is_quantized else _weights
     inputs = [
-        _weights(operand, random) if operand.is_constant else _tensor(operand, "input", margin)
+        constant(operand, random) if operand.is_constant else _tensor(operand, "input", margin)
         for operand in workload.inputs
     ]
     if isinstance(workload, SpaceToDepth):  # a stem reads the network's NCHW input
@@ -33,8 +38,26 @@ def _tensor(operand: Operand, kind: str, margin: int) -> View:
     if operand.layout in (Layout.DENSE, Layout.STRIDED):
         return views.new_dense(operand.shape, operand.dtype, kind)
     *outer, width = operand.shape
-    whole = views.new_dense((*outer, views.padded(width) + 2 * margin), operand.dtype, kind)
+    whole = views.new_dense((*outer, views.padded(width, operand.dtype) + 2 * margin), operand.dtype, kind)
     return views.sliced(whole, len(outer), margin, width)
+
+
+def _quantized_constant(workload: Workload, operand: Operand, random: np.random.Generator) -> View:
+    """Short binary fractions, so that sums of integers stay exact in fp32 up to a requantisation."""
+    if operand.dtype in EIGHT_BITS:
+        steps = (random.standard_normal(operand.shape, np.float32) / STEP).clip(-127, 127)
+        return views.constant_rows((steps if operand.dtype == FP8 else steps.round()).astype(operand.dtype))
+    if operand.name == "weight":
+        return _weights(operand, random)
+    if operand.name == "scale":
+        weight = workload.inputs[1]
+        spread = math.sqrt(math.prod(weight.shape[1:])) / STEP if weight.name == "weight" else 1
+        values = random.integers(2, 6, operand.shape) / 2 ** round(math.log2(4 * spread))
+    elif operand.name == "bias":
+        values = (random.standard_normal(operand.shape) / STEP).round() * STEP
+    else:
+        values = np.array((STEP, -128, 127) if operand.name == REQUANTIZE else (STEP, 0))
+    return views.constant_rows(values.astype(operand.dtype))
 
 
 def _weights(operand: Operand, random: np.random.Generator) -> View:

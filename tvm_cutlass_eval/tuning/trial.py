@@ -9,18 +9,21 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from tvm_cutlass_eval.kernels.binding import round_up
+from tvm_cutlass_eval.ir.dtypes import EIGHT_BITS
 from tvm_cutlass_eval.kernels.call import Call
+from tvm_cutlass_eval.kernels.quantized import element_type
 from tvm_cutlass_eval.link.program import Program
 from tvm_cutlass_eval.measure.replay import captured, replay_us
 from tvm_cutlass_eval.plan.plan import Buffer, Launch, Plan, View
-from tvm_cutlass_eval.plan.reference import compute
+from tvm_cutlass_eval.plan.reference import compute, decoded, encoded, real_result
 from tvm_cutlass_eval.plan.workload import Layout
+from tvm_cutlass_eval.tuning.examples import STEP
 
 # Of the largest value. Rounding the output alone costs a quarter of this; one wrong element costs far more.
 _TOLERANCES = {"float16": 2e-3, "bfloat16": 1.6e-2, "float32": 2e-3}
 _HALF_SUM_TOLERANCE = 3e-2
 _REPEATS = 8
+_POISON = 0xFF  # NaN in every floating type
 
 
 class Trial:
@@ -36,7 +39,10 @@ class Trial:
         self._plan = Plan(inputs, outputs, (launch,))
         self._memory = {view.buffer: _poisoned(view.buffer) for view in (*inputs, *outputs)}
         random = torch.Generator("cuda").manual_seed(0)
-        self._expected = compute(launch.workload, [self._filled(view, random) for view in launch.inputs])
+        workload, values = launch.workload, [self._filled(view, random) for view in launch.inputs]
+        self._expected = (
+            (real_result(workload, values),) if workload.is_quantized else compute(workload, values)
+        )
 
     @property
     def tolerance(self) -> float:
@@ -44,7 +50,7 @@ class Trial:
         return (
             _HALF_SUM_TOLERANCE
             if getattr(workload, "accumulate", "") == "float16"
-            else _TOLERANCES[workload.dtype]
+            else _TOLERANCES[element_type(workload)]
         )
 
     def program(self, calls: Sequence[Call]) -> Program:
@@ -54,7 +60,7 @@ class Trial:
     def error(self, program: Program) -> float:
         """The largest difference over the largest value. Infinite for a NaN, or a write outside the view."""
         for view in self.launch.outputs:
-            self._memory[view.buffer].fill_(math.nan)
+            _poison(self._memory[view.buffer])
         program.run(list(self._memory.values()))
         return max(map(self._error, self.launch.outputs, self._expected))
 
@@ -62,16 +68,20 @@ class Trial:
         return replay_us(captured(lambda: program.run(list(self._memory.values())))) / _REPEATS
 
     def _error(self, view: View, expected: torch.Tensor) -> float:
-        error = (self._tensor(view) - expected).abs().max() / expected.abs().max()
+        given, unavoidable = self._tensor(view), torch.zeros(())
+        if self.launch.workload.is_quantized and view.dtype in EIGHT_BITS:
+            # Only what exceeds the distance to the nearest value that the type holds.
+            encoding = torch.tensor(self.launch["y_encoding"].constant(), device=given.device)
+            nearest = decoded(encoded(expected, encoding, view.dtype), encoding)
+            given, unavoidable = decoded(given, encoding), (nearest - expected).abs()
+        error = ((given.float() - expected).abs() - unavoidable).max() / expected.abs().max()
         # A kernel may also write the padding of its rows.
         is_rows = self.launch.workload.output.layout is Layout.ROWS
-        width = round_up(view.shape[-1]) if is_rows else view.shape[-1]
-        self._tensor(replace(view, shape=(*view.shape[:-1], width))).fill_(math.nan)
-        return (
-            float(error.nan_to_num(math.inf, math.inf))
-            if self._memory[view.buffer].isnan().all()
-            else math.inf
-        )
+        width = view.padded_width if is_rows else view.shape[-1]
+        _poison(self._tensor(replace(view, shape=(*view.shape[:-1], width))))
+        memory = self._memory[view.buffer]
+        is_untouched = memory.view(torch.uint8) == _POISON if view.dtype in EIGHT_BITS else memory.isnan()
+        return float(error.nan_to_num(math.inf, math.inf)) if is_untouched.all() else math.inf
 
     def _tensor(self, view: View) -> torch.Tensor:
         return self._memory[view.buffer].as_strided(view.shape, view.strides, view.offset)
@@ -80,11 +90,19 @@ class Trial:
         if view.buffer.kind == "constant":
             return torch.from_numpy(view.constant().astype(np.float32)).cuda()
         distinct = tuple(size if stride else 1 for size, stride in zip(view.shape, view.strides, strict=True))
-        self._tensor(replace(view, shape=distinct)).copy_(
-            torch.randn(distinct, generator=random, device="cuda")
-        )
+        values = torch.randn(distinct, generator=random, device="cuda")
+        if view.dtype in EIGHT_BITS:
+            values = 2 * values.abs() if view.dtype == "uint8" else values
+            values = encoded(values, values.new_tensor([STEP, 0]), view.dtype)
+        self._tensor(replace(view, shape=distinct)).copy_(values)
         return self._tensor(view)
 
 
 def _poisoned(buffer: Buffer) -> torch.Tensor:
-    return torch.full((buffer.elements,), math.nan, dtype=getattr(torch, buffer.dtype), device="cuda")
+    return _poison(torch.empty(buffer.elements, dtype=getattr(torch, buffer.dtype), device="cuda"))
+
+
+def _poison(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.element_size() > 1:
+        return tensor.fill_(math.nan)
+    return tensor.view(torch.uint8).fill_(_POISON).view(tensor.dtype)

@@ -5,7 +5,6 @@ from tvm_cutlass_eval.kernels.binding import (
     as_conv,
     ceil_div,
     constant,
-    epilogue_arguments,
     kernel_call,
     output_pixels,
     round_up,
@@ -15,8 +14,9 @@ from tvm_cutlass_eval.kernels.call import Address, Kernel, KernelCall
 from tvm_cutlass_eval.kernels.family import Family
 from tvm_cutlass_eval.kernels.groups import channel_span, dense_weights, group_arguments
 from tvm_cutlass_eval.kernels.hardware import K_BLOCK_BYTES, WARP_THREADS
+from tvm_cutlass_eval.kernels.quantized import converting_epilogue, element_type, type_defines
 from tvm_cutlass_eval.plan.plan import Launch
-from tvm_cutlass_eval.plan.workload import BatchMatmul, Conv2d, Matmul
+from tvm_cutlass_eval.plan.workload import BatchMatmul, Conv2d, Matmul, alignment
 from tvm_cutlass_eval.target import Target
 
 # Tile rows, tile columns and stages. Each fits the 99 KiB of a GeForce card.
@@ -49,7 +49,7 @@ def candidates(workload: Product, target: Target) -> list[Kernel]:
     def cycles(tile: tuple[int, int, int]) -> float:
         tile_m, tile_n, stages = tile
         tiles = batches * ceil_div(output_pixels(conv), tile_m) * ceil_div(conv.out_channels, tile_n)
-        depth = conv.kernel[0] * conv.kernel[1] * round_up(channel_span(conv, tile_n))
+        depth = conv.kernel[0] * conv.kernel[1] * _tap_depth(conv, tile_n)
         blocks = ceil_div(depth * element_bytes(conv.dtype), K_BLOCK_BYTES)
         sm_tiles = ceil_div(tiles, target.sm_count)
         together = min(sm_tiles, target.shared_bytes // _shared_bytes(*tile))
@@ -69,10 +69,10 @@ def candidates(workload: Product, target: Target) -> list[Kernel]:
 def bind(workload: Product, launch: Launch, kernel: Kernel, target: Target) -> tuple[KernelCall, ...]:
     conv = _one_product(workload)
     tile_m, tile_n, stages = kernel["tile_m"], kernel["tile_n"], kernel["stages"]
-    tap_depth, n_tiles = round_up(channel_span(conv, tile_n)), ceil_div(conv.out_channels, tile_n)
+    tap_depth, n_tiles = _tap_depth(conv, tile_n), ceil_div(conv.out_channels, tile_n)
     arguments = {
         **rows_in_and_out(launch),
-        "epilogue": epilogue_arguments(conv.epilogue, launch, n_tiles * tile_n),
+        **converting_epilogue(conv.epilogue, launch, n_tiles * tile_n),
         "pixels": output_pixels(conv),
         "in_channels": conv.in_channels,
         "out_channels": conv.out_channels,
@@ -111,10 +111,13 @@ def bind(workload: Product, launch: Launch, kernel: Kernel, target: Target) -> t
         "STAGES": stages,
         "ACCUMULATE_HALF": conv.accumulate == "float16",
         "RUN_TIME_WEIGHTS": conv.run_time_weights,
+        **type_defines(conv),
     }
     grid, shared_bytes = (batches * arguments["tiles"],), _shared_bytes(tile_m, tile_n, stages)
     return (
-        kernel_call("ampere/conv.cu", conv.dtype, target, defines, arguments, grid, (THREADS,), shared_bytes),
+        kernel_call(
+            "ampere/conv.cu", element_type(conv), target, defines, arguments, grid, (THREADS,), shared_bytes
+        ),
     )
 
 
@@ -123,6 +126,10 @@ def _one_product(workload: Product) -> Conv2d:
         sizes = {name: getattr(workload, name) for name in ("dtype", "m", "n", "k", "accumulate")}
         workload = Matmul(**sizes, run_time_weights=True)
     return as_conv(workload)
+
+
+def _tap_depth(conv: Conv2d, tile_n: int) -> int:
+    return round_up(channel_span(conv, tile_n), alignment(conv.dtype))
 
 
 def _shared_bytes(tile_m: int, tile_n: int, stages: int) -> int:

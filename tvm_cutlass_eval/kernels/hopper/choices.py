@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from tvm_cutlass_eval.ir.dtypes import FP8
 from tvm_cutlass_eval.kernels.binding import ceil_div, round_up
 from tvm_cutlass_eval.kernels.call import Kernel
 from tvm_cutlass_eval.kernels.hardware import (
@@ -15,6 +16,7 @@ from tvm_cutlass_eval.kernels.hopper.layout import (
     Cover,
     Stages,
     blocks_per_sm,
+    chunk_run,
     cover,
     stages,
 )
@@ -23,6 +25,7 @@ from tvm_cutlass_eval.target import Target
 
 FAMILY_NAME = "hopper"
 _FEW_SUMS = 64  # accumulators of a thread, up to which one more block fits an SM
+_MOST_SUMS = 128
 _MOST_PATCHES_ACROSS = 8
 
 
@@ -34,10 +37,13 @@ class Tile(NamedTuple):
     warpgroups: int = 1
     teams: int = 1  # consumers: 2 is ping-pong. Tuning logs store this name
 
-    @property
-    def most_blocks_per_sm(self) -> int:
+    def sums(self, dtype: str) -> int:
+        """A thread's accumulators. Those of fp8 have a second set, in full precision."""
+        return self.tile_m * self.tile_n // (WARPGROUP_THREADS * self.warpgroups) * (2 if dtype == FP8 else 1)
+
+    def most_blocks_per_sm(self, dtype: str) -> int:
         """What the registers allow: the sums, and about 32 more for each thread."""
-        sums = self.tile_m * self.tile_n // (WARPGROUP_THREADS * self.warpgroups)
+        sums = self.sums(dtype)
         if self.warpgroups * self.teams == 1:
             return 3 if sums <= _FEW_SUMS else 2
         return 2 if sums <= _FEW_SUMS else 1
@@ -54,8 +60,10 @@ SPLITS = (1, 2, 3, 4, 6, 8)
 
 def choices(conv: Conv2d, target: Target) -> Iterator[tuple[Kernel, Cover, Stages]]:
     splits = [split for split in SPLITS if split <= target.largest_cluster]
+    columns = chunk_run(conv) * GROUP_N
     for tile in TILES:
-        if tile.tile_n >= 2 * round_up(conv.out_channels, GROUP_N):
+        is_too_wide = tile.tile_n >= 2 * round_up(conv.out_channels, columns)
+        if is_too_wide or tile.tile_n % columns or tile.sums(conv.dtype) > _MOST_SUMS:
             continue
         for patch in (0, *_patch_widths(conv, tile)):
             plan = cover(conv, tile.tile_m, tile.tile_n, patch)
@@ -64,7 +72,7 @@ def choices(conv: Conv2d, target: Target) -> Iterator[tuple[Kernel, Cover, Stage
             for split in splits if tile.teams == 1 else (1,):
                 seen = set()
                 for budget in reversed(BUDGETS_KIB):
-                    if blocks_per_sm(budget) > tile.most_blocks_per_sm:
+                    if blocks_per_sm(budget) > tile.most_blocks_per_sm(conv.dtype):
                         continue
                     kernel = Kernel.of(
                         FAMILY_NAME, **tile._asdict(), patch=patch, split=split, shared_kib=budget

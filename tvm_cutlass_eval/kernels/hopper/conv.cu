@@ -3,6 +3,8 @@
 // The grid is (splits of the reduction, n tiles, blocks that share the m tiles). One warp fetches activations
 // and one fetches weights. A consumer is WARPGROUPS warpgroups that share a tile. With PING_PONG there are
 // two, and one multiplies while the other runs its epilogue.
+//
+// With a tensor in 8 bits the sums start at 0, and get each channel's scale and bias afterwards.
 #include "hopper/conv.cuh"
 #include "hopper/conv_producers.cuh"
 
@@ -15,11 +17,13 @@ constexpr int MMAS = TILE_M / WGMMA_M / WARPGROUPS;  // of one warpgroup, in eac
 constexpr int THREAD_ROWS = 2 * MMAS;
 constexpr int ROW_CHUNKS = TILE_N / GROUP_N;
 constexpr int CHUNKS = THREAD_ROWS * ROW_CHUNKS;
+// A residual of bytes is fetched a whole tile ahead, to keep as much in flight as one of 16 bits does.
+constexpr int RESIDUAL_STAGES = IS_BYTE<Addend> ? 2 : 1;
 
 static_assert(TILE_M % (WGMMA_M * WARPGROUPS) == 0, "each warpgroup takes whole wgmmas");
 static_assert(TILE_M <= TMA_MAX_BOX, "one copy fetches a tile's rows");
-static_assert(TILE_N % GROUP_N == 0, "each thread takes whole chunks");
-static_assert(CHUNKS * VECTOR <= 128, "more accumulators would spill");
+static_assert(TILE_N % (RUN * GROUP_N) == 0, "each thread takes whole runs of chunks");
+static_assert(CHUNKS * VECTOR <= (IS_FP8<Input> ? 64 : 128), "more accumulators would spill");
 
 // Ping-pong consumer i waits on MMA_ORDER + i for its turn at the tensor cores.
 enum NamedBarriers { BIAS_LOADED, MMA_ORDER };
@@ -33,15 +37,20 @@ struct Consumer {
   const int warpgroup;  // within this consumer
   PipelineState a_state;
   PipelineState b_state;
+  int residual_stage = 0;
 
   INLINE int row(int index) const {
     const int mma_row = (warpgroup * MMAS + index / 2) * WGMMA_M;
     return accumulator_row(mma_row + threadIdx.x % WARPGROUP_THREADS / WARP_THREADS * MMA_M, index % 2);
   }
-  INLINE int column(int chunk) const { return chunk_column(chunk % ROW_CHUNKS); }
+  INLINE int column(int chunk) const { return run_column(chunk % ROW_CHUNKS); }
   INLINE int channel(int chunk) const { return blockIdx.y * TILE_N + column(chunk); }
-  INLINE Packed<VECTOR>* residual_slot(int chunk) const {
-    return shared_at<Packed<VECTOR>>(args.residual_offset) + chunk * CONSUMER_THREADS + threadIdx.x;
+  INLINE ResidualSlot* residual_slot(int chunk, int stage) const {
+    const int slot = stage * (CHUNKS / SLOT_CHUNKS) + chunk / SLOT_CHUNKS;
+    return shared_at<ResidualSlot>(args.residual_offset) + slot * CONSUMER_THREADS + threadIdx.x;
+  }
+  INLINE Stored<Addend> residual(int chunk) const {
+    return residual_slot(chunk, RESIDUAL_STAGES > 1 ? residual_stage : 0)->chunks[chunk % SLOT_CHUNKS];
   }
 
   // Passes over the stages of the other consumer's tile.
@@ -51,21 +60,34 @@ struct Consumer {
   }
 
   // Each thread fetches just what it will use itself, so no barrier is needed.
-  INLINE void prefetch_residual(int tile) const {
+  INLINE void prefetch_residual(int tile, int stage) const {
     UNROLL for (int index = 0; index < THREAD_ROWS; ++index) {
       const int pixel = pixel_of(args, tile, row(index));
-      const Element* source = residual_row(args.epilogue, max(pixel, 0)) + channel(0);
-      UNROLL for (int chunk = 0; chunk < ROW_CHUNKS; ++chunk) {
+      const Addend* source = addend_row(args.epilogue, max(pixel, 0)) + channel(0);
+      UNROLL for (int chunk = 0; chunk < ROW_CHUNKS; chunk += SLOT_CHUNKS) {
         if (pixel < 0 || channel(chunk) >= args.channels) continue;
-        const uint32_t slot = shared_address(residual_slot(index * ROW_CHUNKS + chunk));
-        copy_async(slot, source + chunk * GROUP_N);
-        if (IS_FLOAT) copy_async(slot + PIECE_BYTES, source + chunk * GROUP_N + PIECE);
+        const uint32_t slot = shared_address(residual_slot(index * ROW_CHUNKS + chunk, stage));
+        if (sizeof(ResidualSlot) < PIECE_BYTES) {
+          copy_bytes_async(slot, source + chunk_offset(chunk));
+        } else {
+          copy_async(slot, source + chunk_offset(chunk));
+        }
+        if (sizeof(ResidualSlot) > PIECE_BYTES)
+          copy_async(slot + PIECE_BYTES, source + chunk_offset(chunk) + PIECE);
       }
     }
     commit_copies();
   }
 
-  INLINE void mainloop(Values& values, bool hands_over) {
+  // Past the last tile the group of copies is empty, and still counts for `wait_for_copies`.
+  INLINE void prefetch_ahead(int work, int stage) const {
+    if (args.epilogue.combine == NO_RESIDUAL || work >= args.m_tiles) return commit_copies();
+    prefetch_residual(tile_at(args, work), stage);
+  }
+
+  // Sums of fp8 keep only about 14 bits, so those of each K block are added to `totals` in fp32.
+  template <class Sums>
+  INLINE void mainloop(Sums& sums, Values& totals, bool hands_over) {
     auto& pipelines = control_of(args).pipelines;
     constexpr int MMA_EIGHTS = WGMMA_M / SWIZZLE_ROWS;
     const int eight_rows = args.eight_row_pitch * args.row_bytes;
@@ -82,7 +104,7 @@ struct Consumer {
       if (releases && a_done >= 0) pipelines.consumer_release(ACTIVATIONS, a_done);
       if (releases && b_done >= 0 && !args.weights_resident) pipelines.consumer_release(WEIGHTS, b_done);
     };
-    fence_operands(values);
+    fence_operands(sums);
     ROLLED for (int left = fetch_count(args) * args.blocks_per_fetch, block = 0; left > 0; --left) {
       const int stage_start = a_state.stage * stage_units;
       pipelines.consumer_wait(WEIGHTS, b_state, args.weights_resident);
@@ -93,12 +115,20 @@ struct Consumer {
         UNROLL for (int mma = 0; mma < MMAS; ++mma) {
           const uint64_t a = advanced(
               a_start, stage_start + args.step_offsets[K_BLOCK_STEPS * block + step] + mma * mma_units);
-          wgmma<TILE_N>(values + 2 * mma * ROW_CHUNKS, ACCUMULATE, a, b);
+          const auto scale = IS_FP8<Input> && step == 0 ? OVERWRITE : ACCUMULATE;
+          wgmma<TILE_N, gmma::Major::K, Input>(sums + 2 * mma * ROW_CHUNKS, scale, a, b);
         }
       }
       cute::warpgroup_commit_batch();
-      cute::warpgroup_wait<1>();
+      cute::warpgroup_wait<IS_FP8<Input> ? 0 : 1>();
       release();
+      if constexpr (IS_FP8<Input>) {
+        fence_operands(sums);
+        UNROLL for (int chunk = 0; chunk < CHUNKS; ++chunk) {
+          UNROLL for (int i = 0; i < VECTOR; ++i)
+            totals[chunk][i] += sums[chunk][i];
+        }
+      }
       a_done = -1;
       b_done = b_state.stage;
       b_state.advance(args.b_stages);
@@ -110,19 +140,39 @@ struct Consumer {
     }
     if (hands_over) NamedBarrier::arrive(CONSUMER_THREADS, MMA_ORDER + (id ^ 1));
     cute::warpgroup_wait<0>();
-    fence_operands(values);
+    fence_operands(sums);
     release();
   }
 
+  // Gives the products with their bias.
+  INLINE void multiply(Values& values, int work) {
+    const float* bias = control_of(args).bias;
+    UNROLL for (int chunk = 0; chunk < CHUNKS; ++chunk) {
+      if (!IS_QUANTIZED) load_floats(bias + column(chunk), values[chunk]);
+      UNROLL for (int i = 0; i < VECTOR && IS_FP8<Input>; ++i)
+        values[chunk][i] = 0.f;
+    }
+    Sum sums[CHUNKS][VECTOR] = {};
+    if (IS_QUANTIZED) fence_operands(sums);  // so that they are cleared before the wait
+    if (PING_PONG && work != blockIdx.z) NamedBarrier::sync(CONSUMER_THREADS, MMA_ORDER + id);
+    const bool hands_over = PING_PONG && work + gridDim.z < args.m_tiles;
+    if constexpr (!IS_QUANTIZED) return mainloop(values, values, hands_over);
+    mainloop(sums, values, hands_over);
+    if constexpr (IS_FP8<Input>) {
+      scale_sums<ROW_CHUNKS>(values, bias + TILE_N, bias, values);
+    } else {
+      scale_sums<ROW_CHUNKS>(sums, bias + TILE_N, bias, values);
+    }
+  }
+
   INLINE void epilogue(Values& values, int tile) const {
-    apply_epilogue(values, args.epilogue, [&](int chunk) { return *residual_slot(chunk); });
+    apply_epilogue(values, args.epilogue, args.conversions, [&](int chunk) { return residual(chunk); });
     UNROLL for (int index = 0; index < THREAD_ROWS; ++index) {
       const int pixel = pixel_of(args, tile, row(index));
-      Element* row_start =
-          static_cast<Element*>(args.output) + int64_t(pixel) * args.output_pitch + channel(0);
-      UNROLL for (int chunk = 0; chunk < ROW_CHUNKS; ++chunk) {
-        store(row_start, chunk * GROUP_N, values[index * ROW_CHUNKS + chunk],
-              pixel >= 0 && channel(chunk) < args.channels);
+      Output* row_start = static_cast<Output*>(args.output) + int64_t(pixel) * args.output_pitch + channel(0);
+      UNROLL for (int chunk = 0; chunk < ROW_CHUNKS; chunk += RUN) {
+        store_output<RUN>(row_start, chunk_offset(chunk), values + index * ROW_CHUNKS + chunk,
+                          args.conversions, pixel >= 0 && channel(chunk) < args.channels);
       }
     }
   }
@@ -165,10 +215,10 @@ struct Consumer {
           total[3] += four.w;
         }
       }
-      apply_epilogue(sum, args.epilogue, [&](int) { return *residual_slot(chunk); });
+      apply_epilogue(sum, args.epilogue, args.conversions, [&](int) { return residual(chunk); });
       const int pixel = pixel_of(args, tile, row(chunk / ROW_CHUNKS));
-      store(args.output, int64_t(pixel) * args.output_pitch + channel(chunk), sum[0],
-            pixel >= 0 && channel(chunk) < args.channels);
+      store_output(args.output, int64_t(pixel) * args.output_pitch + channel(chunk), sum, args.conversions,
+                   pixel >= 0 && channel(chunk) < args.channels);
       chunk += splits;
     }
   }
@@ -178,22 +228,27 @@ struct Consumer {
     UNROLL for (int first = 0; first < TILE_N; first += CONSUMER_THREADS) {
       const int i = first + threadIdx.x;
       if (i < TILE_N) control.bias[i] = blockIdx.x == 0 ? args.epilogue.bias[blockIdx.y * TILE_N + i] : 0.f;
+      if (IS_QUANTIZED && i < TILE_N)
+        control.bias[TILE_N + i] = args.conversions.scale[blockIdx.y * TILE_N + i];
     }
     NamedBarrier::sync(CONSUMER_THREADS, BIAS_LOADED);
     wait_and_launch_dependents();
     if (id == 1) skip_tile();
+    if constexpr (RESIDUAL_STAGES > 1) prefetch_ahead(blockIdx.z + id * gridDim.z, residual_stage);
     for (int work = blockIdx.z + id * gridDim.z; work < args.m_tiles; work += CONSUMERS * gridDim.z) {
       const int tile = tile_at(args, work);
-      if (args.epilogue.combine != NO_RESIDUAL) prefetch_residual(tile);
+      if constexpr (RESIDUAL_STAGES > 1) {
+        prefetch_ahead(work + CONSUMERS * gridDim.z, residual_stage ^ 1);
+      } else if (args.epilogue.combine != NO_RESIDUAL) {
+        prefetch_residual(tile, 0);
+      }
       Values values;
-      UNROLL for (int chunk = 0; chunk < CHUNKS; ++chunk)
-        load_floats(control.bias + column(chunk), values[chunk]);
-      if (PING_PONG && work != blockIdx.z) NamedBarrier::sync(CONSUMER_THREADS, MMA_ORDER + id);
-      mainloop(values, PING_PONG && work + gridDim.z < args.m_tiles);
-      wait_for_copies<0>();
+      multiply(values, work);
+      wait_for_copies<RESIDUAL_STAGES - 1>();
       if (!PING_PONG && gridDim.x > 1) return split_k_epilogue(values, tile);
       epilogue(values, tile);
       if (PING_PONG) skip_tile();
+      if constexpr (RESIDUAL_STAGES > 1) residual_stage ^= 1;
     }
   }
 };

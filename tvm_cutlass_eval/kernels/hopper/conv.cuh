@@ -1,7 +1,7 @@
 // The arguments and the geometry that the producers and the consumers of conv.cu share.
 #pragma once
-#include "epilogue.cuh"
 #include "hopper/pipeline.cuh"
+#include "hopper/runs.cuh"
 #include "hopper/weights.cuh"
 #include "hopper/wgmma.cuh"
 
@@ -66,6 +66,7 @@ struct Arguments {
   int row_bytes;
   int step_offsets[128];  // where in a stage each step of the reduction starts, in a descriptor's units
   Slices slices;
+  Conversions conversions;
 };
 
 constexpr int MAX_STAGES = 32;
@@ -74,8 +75,8 @@ constexpr int B_BYTES = TILE_N * K_BLOCK_BYTES;
 // What follows the stages in shared memory.
 struct Control {
   Pipelines<MAX_STAGES> pipelines;
-  uint64_t received;  // the barrier of a split reduction
-  alignas(PIECE_BYTES) float bias[TILE_N];
+  uint64_t received;                                                    // the barrier of a split reduction
+  alignas(PIECE_BYTES) float bias[IS_QUANTIZED ? 2 * TILE_N : TILE_N];  // and then the scale
 };
 static_assert(sizeof(Control) == CONTROL_BYTES, "layout.py disagrees");
 

@@ -7,7 +7,6 @@ from tvm_cutlass_eval.ir.dtypes import element_bytes
 from tvm_cutlass_eval.kernels.binding import (
     as_conv,
     ceil_div,
-    epilogue_arguments,
     kernel_call,
     output_pixels,
     padded,
@@ -28,6 +27,7 @@ from tvm_cutlass_eval.kernels.hopper.layout import (
     PRODUCER_THREADS,
     Cover,
     Fetch,
+    chunk_run,
     control_bytes,
     cover,
     im2col_corners,
@@ -35,6 +35,7 @@ from tvm_cutlass_eval.kernels.hopper.layout import (
     step_offsets,
 )
 from tvm_cutlass_eval.kernels.hopper.weights import packed_weights
+from tvm_cutlass_eval.kernels.quantized import converting_epilogue, element_type, type_defines
 from tvm_cutlass_eval.plan.plan import Launch, View
 from tvm_cutlass_eval.plan.workload import Conv2d, Matmul, Slices
 from tvm_cutlass_eval.target import Target
@@ -66,7 +67,7 @@ def bind(workload: Conv2d | Matmul, launch: Launch, kernel: Kernel, target: Targ
             plan.steps_per_tap,
         ),
         "output": Address.of(launch["y"]),
-        "epilogue": epilogue_arguments(conv.epilogue, launch, round_up(conv.out_channels, tile.tile_n)),
+        **converting_epilogue(conv.epilogue, launch, round_up(conv.out_channels, tile.tile_n)),
         "output_pitch": launch["y"].pitch,
         "pixels": output_pixels(conv),
         "channels": conv.out_channels,
@@ -94,15 +95,16 @@ def bind(workload: Conv2d | Matmul, launch: Launch, kernel: Kernel, target: Targ
         "TILE_N": tile.tile_n,
         "WARPGROUPS": tile.warpgroups,
         "PING_PONG": tile.teams == 2,
-        "MIN_BLOCKS": tile.most_blocks_per_sm,
-        "CONTROL_BYTES": control_bytes(tile.tile_n),
+        "MIN_BLOCKS": tile.most_blocks_per_sm(conv.dtype),
+        "CONTROL_BYTES": control_bytes(conv, tile.tile_n),
         "READS_SLICES": bool(conv.slices),
+        **type_defines(conv),
     }
     block = (WARPGROUP_THREADS * tile.warpgroups * tile.teams + PRODUCER_THREADS,)
     return (
         kernel_call(
             "hopper/conv.cu",
-            conv.dtype,
+            element_type(conv),
             target,
             defines,
             arguments,
@@ -154,7 +156,7 @@ def _packed_weights(conv: Conv2d, weights: View, tile_n: int, fetches: int, step
     dense = dense_weights(conv, weights.constant(), tile_n, fetches * steps * step)
     dense = dense.reshape(*dense.shape[:2], fetches, -1).swapaxes(1, 2).reshape(len(dense), fetches, -1)
     dense = padded(dense, (len(dense), fetches, round_up(dense.shape[2], K_BLOCK_STEPS * step)))
-    return packed_weights(dense.reshape(len(dense), -1))
+    return packed_weights(dense.reshape(len(dense), -1), chunk_run(conv))
 
 
 FAMILY = Family(

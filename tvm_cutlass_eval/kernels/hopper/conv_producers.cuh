@@ -14,7 +14,8 @@ INLINE int input_slice(const Slices& slices, int image, int tap) {
 template <Fetch FETCH>
 INLINE void fetch_activations(const Arguments& args) {
   auto& pipelines = control_of(args).pipelines;
-  const int first_channel = int(blockIdx.y * TILE_N) / args.group_outputs * args.group_inputs & -VECTOR;
+  const int first_channel =
+      int(blockIdx.y * TILE_N) / args.group_outputs * args.group_inputs & -ALIGNMENT<Input>;
   const int fetch_channels = args.boxes_per_fetch * args.box_channels;
   const auto [first_run, first_tap] = divmod(first_fetch(args), args.fetch_taps);
   const int start_channel = first_channel + first_run * fetch_channels;

@@ -44,9 +44,9 @@ def cycles(conv: Conv2d, kernel: Kernel, plan: Cover, layout: Stages, target: Ta
     multiply = _MULTIPLY_SCALE * k_blocks * max(tile_m * tile_n / _OUTPUTS_A_CYCLE, rows_read)
     weight_bytes = k_blocks * tile_n * K_BLOCK_BYTES / (block_tiles if layout.weights_resident else 1)
     load = (fetches * plan.stage_bytes + weight_bytes) / _LOAD_BYTES_A_CYCLE
-    passes = 2 if conv.epilogue.residual else 1
-    output_bytes = tile_m * min(tile_n, conv.out_channels) * element_bytes(conv.dtype)
-    store = passes * output_bytes / _STORE_BYTES_A_CYCLE
+    _, residual_bytes, output_bytes = map(element_bytes, conv.tensor_dtypes)
+    moved_bytes = output_bytes + (residual_bytes if conv.epilogue.residual else 0)
+    store = tile_m * min(tile_n, conv.out_channels) * moved_bytes / _STORE_BYTES_A_CYCLE
     laps = max(
         0 if layout.a_stages >= fetches * block_tiles else fetches / (layout.a_stages - _HELD_STAGES),
         0 if layout.weights_resident else k_blocks / (layout.b_stages - _HELD_STAGES),

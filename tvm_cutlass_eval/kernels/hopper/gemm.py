@@ -49,6 +49,8 @@ def accepts(workload: Workload) -> bool:
     product = _bare(workload)
     if not isinstance(product, Matmul | BatchMatmul | GatedMatmul) or is_symbolic([product.n, product.k]):
         return False
+    if product.is_quantized:
+        return False
     if isinstance(workload, NormedMatmul):
         if product.m < _LEAST_SIDE or not _LEAST_NORMED_FLOPS <= product.flops <= _MOST_NORMED_FLOPS:
             return False

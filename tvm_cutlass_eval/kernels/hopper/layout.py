@@ -6,7 +6,7 @@ import functools
 from dataclasses import dataclass
 from enum import IntEnum
 
-from tvm_cutlass_eval.ir.dtypes import element_bytes
+from tvm_cutlass_eval.ir.dtypes import EIGHT_BITS, element_bytes
 from tvm_cutlass_eval.ir.sizes import is_symbolic, smaller
 from tvm_cutlass_eval.kernels.binding import ceil_div, is_pointwise, output_pixels, round_up
 from tvm_cutlass_eval.kernels.call import Kernel
@@ -202,9 +202,15 @@ def pipelines_bytes(max_stages: int, refilled: int = 2) -> int:
     return (2 + refilled) * max_stages * BARRIER_BYTES
 
 
-def control_bytes(tile_n: int) -> int:
+def chunk_run(conv: Conv2d) -> int:
+    """conv.cu's RUN: the chunks of a thread that lie side by side."""
+    return 2 if conv.output.dtype in EIGHT_BITS else 1
+
+
+def control_bytes(conv: Conv2d, tile_n: int) -> int:
     """The size of conv.cuh's `Control`."""
-    return round_up(pipelines_bytes(MAX_STAGES) + BARRIER_BYTES, PIECE_BYTES) + FLOAT_BYTES * tile_n
+    vectors = 2 if conv.is_quantized else 1
+    return round_up(pipelines_bytes(MAX_STAGES) + BARRIER_BYTES, PIECE_BYTES) + vectors * FLOAT_BYTES * tile_n
 
 
 def stages(conv: Conv2d, plan: Cover, kernel: Kernel, target: Target) -> Stages | None:
@@ -221,10 +227,8 @@ def stages(conv: Conv2d, plan: Cover, kernel: Kernel, target: Target) -> Stages 
     sharers = smaller(plan.m_tiles, max(1, places // (n_tiles * split)))
     block_tiles = MAX_STAGES if any_size else ceil_div(plan.m_tiles, sharers)
 
-    residual_bytes = (
-        kernel["teams"] * tile_m * tile_n * element_bytes(conv.dtype) if conv.epilogue.residual else 0
-    )
-    fixed_bytes = residual_bytes + control_bytes(tile_n)
+    residual_bytes = kernel["teams"] * tile_m * tile_n * _residual_bytes(conv, block_tiles > kernel["teams"])
+    fixed_bytes = residual_bytes + control_bytes(conv, tile_n)
     room = kernel["shared_kib"] * KIB - fixed_bytes
     a_bytes, b_bytes, blocks = plan.stage_bytes, tile_n * K_BLOCK_BYTES, fetches * plan.blocks_per_fetch
     useful_a = min(fetches * block_tiles, MAX_STAGES)
@@ -248,6 +252,14 @@ def stages(conv: Conv2d, plan: Cover, kernel: Kernel, target: Target) -> Stages 
     return Stages(
         a_stages, b_stages, weights_resident, b_offset, rings, rings + residual_bytes, shared_bytes, grid
     )
+
+
+def _residual_bytes(conv: Conv2d, takes_turns: bool) -> int:
+    """For each output of a tile. A residual of bytes has a second stage, for the next tile's."""
+    if not conv.epilogue.residual:
+        return 0
+    dtype = conv.tensor_dtypes[1]
+    return 2 if dtype in EIGHT_BITS and takes_turns else element_bytes(dtype)
 
 
 def _ample_stages(fetch: Fetch, fetches: int) -> int:

@@ -1,6 +1,6 @@
 """Two 1x1 convolutions or linear layers back to back (hopper/pair.cu)."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,7 +9,6 @@ from tvm_cutlass_eval.kernels.binding import (
     as_conv,
     ceil_div,
     constant,
-    epilogue_arguments,
     is_pointwise,
     kernel_call,
     output_pixels,
@@ -19,6 +18,7 @@ from tvm_cutlass_eval.kernels.call import Address, Kernel, KernelCall, TensorMap
 from tvm_cutlass_eval.kernels.family import HOPPER, Family
 from tvm_cutlass_eval.kernels.hardware import (
     FLOAT_BYTES,
+    GROUP_N,
     K_BLOCK_BYTES,
     WARPGROUP_THREADS,
     WGMMA_M,
@@ -27,16 +27,18 @@ from tvm_cutlass_eval.kernels.hopper.layout import (
     BUDGETS_KIB,
     PRODUCER_THREADS,
     blocks_per_sm,
+    chunk_run,
     pipelines_bytes,
     requested_bytes,
 )
-from tvm_cutlass_eval.kernels.hopper.weights import as_stages, channel_order
+from tvm_cutlass_eval.kernels.hopper.weights import as_stages
+from tvm_cutlass_eval.kernels.quantized import converting_epilogue, element_type, type_defines
 from tvm_cutlass_eval.plan.pairs import halves
 from tvm_cutlass_eval.plan.plan import Launch
 from tvm_cutlass_eval.plan.workload import Conv2d, Matmul, Pair
 from tvm_cutlass_eval.target import KIB, Target
 
-SLAB, MAX_STAGES = 64, 8
+MAX_STAGES = 8
 TILES_N = (64, 96, 128, 256)
 _WIDE_TILE_N = TILES_N[-1]  # its sums leave no registers for a second block
 _RESIDUAL_SLABS = (3, 2, 5)  # how far ahead to fetch; the best guess first
@@ -66,9 +68,16 @@ def _accepts(pair: Pair) -> bool:
     return (
         all(is_pointwise(each) and each.groups == 1 for each in (first, second))
         and first.accumulate == "float32"
-        and first.out_channels % SLAB == 0
+        and first.out_channels % _slab(first) == 0
+        and (_are_integers(first, second) or not (first.is_quantized or second.is_quantized))
         and second.out_channels <= TILES_N[-1]
     )
+
+
+def _are_integers(first: Conv2d, second: Conv2d) -> bool:
+    x, residual, middle = first.tensor_dtypes
+    is_one_type = {x, middle, second.output.dtype} in ({"int8"}, {"uint8"})
+    return is_one_type and residual in ("int8", "uint8") and not second.epilogue.residual
 
 
 def _is_worthwhile(pair: Pair) -> bool:
@@ -102,18 +111,18 @@ def bind(pair: Pair, launch: Launch, kernel: Kernel, target: Target) -> tuple[Ke
     x, rows, warpgroups = launch.inputs[0], output_pixels(first), kernel["warpgroups"]
     tile_m, tile_n = WGMMA_M * warpgroups, _tile_n(second)
     pitch = x.pitch * element_bytes(pair.dtype)
-    k_blocks = ceil_div(first.in_channels, SLAB)
+    slab, run = _slab(first), chunk_run(first)
+    k_blocks = ceil_div(first.in_channels, slab)
     w1, w2 = (half["weight"].constant().reshape(half["weight"].shape[0], -1) for half in (opening, closing))
-    # The second GEMM meets the channels in the order in which the first leaves them in the registers.
-    w2 = padded(w2, (tile_n, len(w1)))[:, channel_order(len(w1))]
-    w1 = as_stages(padded(w1, (len(w1), k_blocks * SLAB)), SLAB)
+    w2 = padded(w2, (tile_n, len(w1)))[:, _operand_order(first)]
+    w1 = as_stages(padded(w1, (len(w1), k_blocks * slab)), slab, run)
     arguments = {
         "input": TensorMap(
-            Address.of(x), (first.in_channels, rows), (pitch,), (SLAB, tile_m), (1, 1), K_BLOCK_BYTES
+            Address.of(x), (first.in_channels, rows), (pitch,), (slab, tile_m), (1, 1), K_BLOCK_BYTES
         ),
-        "weights": constant(np.concatenate([w1.reshape(len(w1), -1), as_stages(w2, tile_n)[0]], axis=1)),
-        "first": epilogue_arguments(first.epilogue, opening, first.out_channels),
-        "second": epilogue_arguments(second.epilogue, closing, tile_n),
+        "weights": constant(np.concatenate([w1.reshape(len(w1), -1), as_stages(w2, tile_n, run)[0]], axis=1)),
+        **_epilogue("first", opening, first.out_channels),
+        **_epilogue("second", closing, tile_n),
         "output": Address.of(launch.outputs[0]),
         "output_pitch": launch.outputs[0].pitch,
         "rows": rows,
@@ -130,13 +139,38 @@ def bind(pair: Pair, launch: Launch, kernel: Kernel, target: Target) -> tuple[Ke
         "TILE_N": tile_n,
         "RESIDUAL_SLABS": kernel["residual_slabs"],
         "MIN_BLOCKS": _most_blocks_per_sm(tile_n, warpgroups),
-        "CONTROL_BYTES": _control_bytes(tile_n),
+        "CONTROL_BYTES": _control_bytes(first, tile_n),
+        **type_defines(first),
     }
     grid = (min(ceil_div(rows, tile_m), target.sm_count * blocks_per_sm(kernel["shared_kib"])),)
     borrows_registers = tile_n == _WIDE_TILE_N and warpgroups == 2
     block = (WARPGROUP_THREADS * warpgroups + (WARPGROUP_THREADS if borrows_registers else PRODUCER_THREADS),)
     shared_bytes = requested_bytes(layout.total_bytes, kernel["shared_kib"])
-    return (kernel_call("hopper/pair.cu", pair.dtype, target, defines, arguments, grid, block, shared_bytes),)
+    return (
+        kernel_call(
+            "hopper/pair.cu", element_type(first), target, defines, arguments, grid, block, shared_bytes
+        ),
+    )
+
+
+def _epilogue(name: str, half: Launch, channels: int) -> dict[str, Any]:
+    assert isinstance(half.workload, Conv2d | Matmul)
+    fields = converting_epilogue(half.workload.epilogue, half, channels)
+    return {name: fields["epilogue"], f"{name}_conversions": fields.get("conversions", {})}
+
+
+def _operand_order(first: Conv2d) -> np.ndarray:
+    """That in which the second GEMM meets the channels: a word from each of a row's four threads in turn."""
+    return (
+        np.arange(first.out_channels)
+        .reshape(-1, 4, 4, 4 // element_bytes(first.dtype))
+        .swapaxes(1, 2)
+        .ravel()
+    )
+
+
+def _slab(first: Conv2d) -> int:
+    return K_BLOCK_BYTES // element_bytes(first.dtype)
 
 
 def _convs(pair: Pair) -> tuple[Conv2d, Conv2d]:
@@ -145,7 +179,9 @@ def _convs(pair: Pair) -> tuple[Conv2d, Conv2d]:
 
 
 def _tile_n(second: Conv2d) -> int:
-    return next(size for size in TILES_N if size >= second.out_channels)
+    return next(
+        size for size in TILES_N if size >= second.out_channels and size % (chunk_run(second) * GROUP_N) == 0
+    )
 
 
 def _most_blocks_per_sm(tile_n: int, warpgroups: int) -> int:
@@ -153,21 +189,18 @@ def _most_blocks_per_sm(tile_n: int, warpgroups: int) -> int:
     return 1 if tile_n == _WIDE_TILE_N or warpgroups == 2 else 2
 
 
-def _control_bytes(tile_n: int) -> int:
-    """The kernel's `Control`, up to the first bias."""
-    return pipelines_bytes(MAX_STAGES) + FLOAT_BYTES * tile_n
+def _control_bytes(first: Conv2d, channels: int) -> int:
+    """The kernel's `Control`, with the biases and scales of so many channels."""
+    return pipelines_bytes(MAX_STAGES) + (2 if first.is_quantized else 1) * FLOAT_BYTES * channels
 
 
 def _stages(pair: Pair, kernel: Kernel) -> _Stages | None:
     first, second = _convs(pair)
-    tile_m, k_blocks, slabs = (
-        WGMMA_M * kernel["warpgroups"],
-        ceil_div(first.in_channels, SLAB),
-        first.out_channels // SLAB,
-    )
-    a_bytes, b_bytes = k_blocks * tile_m * K_BLOCK_BYTES, (k_blocks * SLAB + _tile_n(second)) * K_BLOCK_BYTES
+    tile_m, slab = WGMMA_M * kernel["warpgroups"], _slab(first)
+    k_blocks, slabs = ceil_div(first.in_channels, slab), first.out_channels // slab
+    a_bytes, b_bytes = k_blocks * tile_m * K_BLOCK_BYTES, (k_blocks * slab + _tile_n(second)) * K_BLOCK_BYTES
     residual_bytes = kernel["residual_slabs"] * tile_m * K_BLOCK_BYTES if first.epilogue.residual else 0
-    control_bytes = _control_bytes(_tile_n(second)) + FLOAT_BYTES * first.out_channels
+    control_bytes = _control_bytes(first, _tile_n(second) + first.out_channels)
     room = kernel["shared_kib"] * KIB - residual_bytes - control_bytes
     b_stages = min(slabs, MAX_STAGES, max(_PREFERRED_STAGES, (room - _PREFERRED_STAGES * a_bytes) // b_bytes))
     a_stages = min(MAX_STAGES, (room - b_stages * b_bytes) // a_bytes)

@@ -11,23 +11,27 @@ _TF32_MASK, _TF32_HALF_UNIT = 0xFFFFE000, 0x1000
 _ROW_PIECES = K_BLOCK_BYTES // PIECE_BYTES
 
 
-def channel_order(count: int) -> np.ndarray:
-    """Column 8b + 2t + e of each 32 goes to thread t, so it takes channel 8t + 2b + e."""
-    return np.arange(count).reshape(-1, 4, 4, 2).swapaxes(1, 2).reshape(-1)
+def channel_order(count: int, run: int = 1) -> np.ndarray:
+    """Column 8b + 2t + e of each 32 goes to thread t, so it takes channel 8t + 2b + e.
+
+    In a `run` of two groups b counts on through the second, and the channel is 16t + 2b + e.
+    """
+    return np.arange(count).reshape(-1, 4, 4 * run, 2).swapaxes(1, 2).reshape(-1)
 
 
-def packed_weights(matrix: np.ndarray) -> dict[str, Any]:
+def packed_weights(matrix: np.ndarray, run: int = 1) -> dict[str, Any]:
     """The `PackedWeights` struct of [outputs, reduction]."""
-    rows, depth = round_up(len(matrix), GROUP_N), round_up(matrix.shape[1], K_BLOCK_BYTES // matrix.itemsize)
-    return {"data": constant(as_stages(padded(matrix, (rows, depth)), rows)), "rows": rows}
+    rows = round_up(len(matrix), run * GROUP_N)
+    depth = round_up(matrix.shape[1], K_BLOCK_BYTES // matrix.itemsize)
+    return {"data": constant(as_stages(padded(matrix, (rows, depth)), rows, run)), "rows": rows}
 
 
-def as_stages(matrix: np.ndarray, tile_n: int) -> np.ndarray:
+def as_stages(matrix: np.ndarray, tile_n: int, run: int = 1) -> np.ndarray:
     """[outputs, reduction], both padded already, as [n tiles, stages, the elements of a stage]."""
     if matrix.dtype == np.float32:  # the tensor cores would cut to TF32, not round
         matrix = ((matrix.view(np.uint32) + _TF32_HALF_UNIT) & _TF32_MASK).view(np.float32)
     pieces = np.ascontiguousarray(matrix).view(f"V{PIECE_BYTES}")
     pieces = pieces.reshape(len(matrix) // tile_n, tile_n, -1, _ROW_PIECES).swapaxes(1, 2)
     swizzled = np.arange(_ROW_PIECES) ^ np.arange(tile_n)[:, None] % SWIZZLE_ROWS
-    stages = np.ascontiguousarray(pieces[:, :, channel_order(tile_n)[:, None], swizzled])
+    stages = np.ascontiguousarray(pieces[:, :, channel_order(tile_n, run)[:, None], swizzled])
     return stages.view(matrix.dtype).reshape(*stages.shape[:2], -1)

@@ -60,8 +60,8 @@ INLINE float& accumulator(float (*fragments)[FRAGMENT]) {
 }
 
 // ... and with weights in the order of weights.py they make chunks: the upper row's, then the lower row's.
-template <int N, int I>
-INLINE float& accumulator(float (*chunks)[VECTOR]) {
+template <int N, int I, class Sum>
+INLINE Sum& accumulator(Sum (*chunks)[VECTOR]) {
   constexpr int fragment = I / FRAGMENT;
   constexpr int half = I / 2 % 2;
   return chunks[half * (N / GROUP_N) + fragment / GROUP_FRAGMENTS][fragment % GROUP_FRAGMENTS * 2 + I % 2];
@@ -77,17 +77,24 @@ constexpr auto ACCUMULATE = gmma::ScaleOut::One;
 constexpr auto OVERWRITE = gmma::ScaleOut::Zero;
 
 // Starts a product of WGMMA_M x N over one step of the reduction. The operands are A, as a descriptor or as
-// four registers, and the descriptor of B.
-template <int N, gmma::Major B_MAJOR = gmma::Major::K, class Accumulators, class... Operands>
+// four registers, and the descriptor of B. Stored is the type of A in memory; bytes are multiplied by signed
+// ones.
+template <int N, gmma::Major B_MAJOR = gmma::Major::K, class Stored = Element, class Accumulators,
+          class... Operands>
 INLINE void wgmma(Accumulators* accumulators, gmma::ScaleOut scale, const Operands&... operands) {
   static_assert(N % MMA_N == 0 && N <= WGMMA_MAX_N, "no wgmma is this wide");
-  using Shape = cute::tuple<cute::Int<WGMMA_M>, cute::Int<N>, cute::Int<STEP_BYTES / sizeof(Element)>>;
+  using Shape = cute::tuple<cute::Int<WGMMA_M>, cute::Int<N>, cute::Int<STEP_BYTES / sizeof(Stored)>>;
+  constexpr bool IS_INTEGER = std::is_integral_v<Stored>;
+  using Real = std::conditional_t<sizeof(Stored) == 1, cute::float_e4m3_t, Operand>;
+  using A = std::conditional_t<IS_INTEGER, Stored, Real>;
+  using B = std::conditional_t<IS_INTEGER, int8_t, Real>;
+  using Sum = std::conditional_t<IS_INTEGER, int32_t, float>;
   constexpr auto registers = std::make_integer_sequence<int, N / MMA_N * FRAGMENT>();
   if constexpr (sizeof...(operands) == 2) {
-    using Atom = decltype(gmma::ss_op_selector<Operand, Operand, float, Shape, gmma::Major::K, B_MAJOR>());
+    using Atom = decltype(gmma::ss_op_selector<A, B, Sum, Shape, gmma::Major::K, B_MAJOR>());
     issue_wgmma<Atom, N>(accumulators, registers, scale, operands...);
   } else {
-    using Atom = decltype(gmma::rs_op_selector<Operand, Operand, float, Shape, gmma::Major::K, B_MAJOR>());
+    using Atom = decltype(gmma::rs_op_selector<A, B, Sum, Shape, gmma::Major::K, B_MAJOR>());
     issue_wgmma<Atom, N>(accumulators, registers, scale, operands...);
   }
 }

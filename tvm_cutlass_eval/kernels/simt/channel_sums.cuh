@@ -27,12 +27,19 @@ INLINE int end_pixel(const Image& image) {
 }
 INLINE int64_t row_of(const Image& image, int pixel) { return int64_t(blockIdx.x) * image.pixels + pixel; }
 
-INLINE void load_pixels(const Image& image, int first, Packed<VECTOR> (&packed)[IN_FLIGHT]) {
+template <class Chunk>
+INLINE Chunk load_chunk(const void* base, int64_t offset) {
+  using Value = std::conditional_t<sizeof(Chunk) == VECTOR, uint8_t, Element>;
+  return *reinterpret_cast<const Chunk*>(static_cast<const Value*>(base) + offset);
+}
+
+template <class Chunk>
+INLINE void load_pixels(const Image& image, int first, Chunk (&packed)[IN_FLIGHT]) {
   UNROLL for (int i = 0; i < IN_FLIGHT; ++i) {
     const int pixel = first + i * PIXELS_AT_ONCE;
     packed[i] = pixel < end_pixel(image)
-                    ? load(image.data, row_of(image, pixel) * image.pitch + thread_channel())
-                    : Packed<VECTOR>{};
+                    ? load_chunk<Chunk>(image.data, row_of(image, pixel) * image.pitch + thread_channel())
+                    : Chunk{};
   }
 }
 
@@ -42,12 +49,14 @@ INLINE float sum_pixels_of_warp(float value) {
   return value;
 }
 
-// Gives the first RUN threads their channel's part of the image's mean.
+// Gives the first RUN threads their channel's part of the image's mean. A Chunk is VECTOR values that
+// `unpack` takes.
+template <class Chunk = Packed<VECTOR>>
 INLINE float mean_of_range(const Image& image) {
   __shared__ float by_warp[WARPS][RUN];
   float sums[VECTOR] = {};
   for (int first = first_pixel(image); first < end_pixel(image); first += IN_FLIGHT * PIXELS_AT_ONCE) {
-    Packed<VECTOR> packed[IN_FLIGHT];
+    Chunk packed[IN_FLIGHT];
     load_pixels(image, first, packed);
     UNROLL for (const auto& pixel : packed) {
       float values[VECTOR];

@@ -40,6 +40,7 @@ def accepts(conv: Conv2d) -> bool:
     """The taps are unrolled, so a very large filter runs as a grouped convolution instead."""
     return (
         conv.is_depthwise
+        and not conv.is_quantized
         and math.prod(conv.kernel) <= _MAX_TAPS
         and max(conv.stride) <= _MAX_STRIDE
         and (conv.stride == (1, 1) or max(conv.dilation) <= _MAX_STRIDED_DILATION)

@@ -1,5 +1,5 @@
-// An epilogue on its own, after a scale for each channel.
-#include "epilogue.cuh"
+// An epilogue on its own, after a scale for each channel. It also quantises and dequantises.
+#include "quantized.cuh"
 
 struct Arguments {
   const void* input;
@@ -10,6 +10,8 @@ struct Arguments {
   int output_pitch;
   int rows;
   Divisor row_vectors;
+  float zero_point;  // of the input
+  Conversions conversions;
 };
 
 constexpr int THREADS = 256;
@@ -27,21 +29,23 @@ KERNEL(elementwise, THREADS) {
   load_floats(args.scale + channel, scale);
   load_floats(args.epilogue.bias + channel, bias);
   wait_and_launch_dependents();
-  Packed<VECTOR> packed[ROWS];
-  Packed<VECTOR> residual[ROWS];
+  Stored<Input> packed[ROWS];
+  Stored<Addend> residual[ROWS];
   UNROLL for (int index = 0; index < ROWS; ++index) {
-    packed[index] = load(args.input, int64_t(row(index)) * args.input_pitch + channel);
+    packed[index] = load_stored(static_cast<const Input*>(args.input) +
+                                (int64_t(row(index)) * args.input_pitch + channel));
     if (args.epilogue.combine != NO_RESIDUAL)
-      residual[index] = load(residual_row(args.epilogue, row(index)), channel);
+      residual[index] = load_stored(addend_row(args.epilogue, row(index)) + channel);
   }
   UNROLL for (int index = 0; index < ROWS; ++index) {
-    unpack(packed[index], values[index]);
+    unpack_steps<Input>(packed[index], args.zero_point, values[index]);
     UNROLL for (int i = 0; i < VECTOR; ++i)
       values[index][i] = fmaf(values[index][i], scale[i], bias[i]);
   }
-  apply_epilogue(values, args.epilogue, [&](int index) { return residual[index]; });
+  apply_epilogue(values, args.epilogue, args.conversions, [&](int index) { return residual[index]; });
   UNROLL for (int index = 0; index < ROWS; ++index) {
     if (first + index < args.rows)
-      store(args.output, int64_t(first + index) * args.output_pitch + channel, values[index]);
+      store_output(args.output, int64_t(first + index) * args.output_pitch + channel, values + index,
+                   args.conversions);
   }
 }

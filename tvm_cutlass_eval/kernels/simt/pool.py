@@ -3,15 +3,16 @@
 from tvm_cutlass_eval.kernels.binding import ceil_div, kernel_call, rows_in_and_out
 from tvm_cutlass_eval.kernels.call import Kernel, KernelCall
 from tvm_cutlass_eval.kernels.family import Family
+from tvm_cutlass_eval.kernels.quantized import element_type, type_defines
 from tvm_cutlass_eval.plan.plan import Launch
-from tvm_cutlass_eval.plan.workload import ALIGNMENT, Pool2d
+from tvm_cutlass_eval.plan.workload import Pool2d, alignment
 from tvm_cutlass_eval.target import Target
 
 THREADS = 256
 
 
 def bind(workload: Pool2d, launch: Launch, kernel: Kernel, target: Target) -> tuple[KernelCall, ...]:
-    row_vectors = ceil_div(workload.channels, ALIGNMENT)
+    row_vectors = ceil_div(workload.channels, alignment(workload.dtype))
     vectors = workload.batch * workload.out_size[0] * workload.out_size[1] * row_vectors
     top, left, bottom, right = workload.padding if workload.mode == "average" else (0, 0, 0, 0)
     arguments = {
@@ -30,9 +31,12 @@ def bind(workload: Pool2d, launch: Launch, kernel: Kernel, target: Target) -> tu
         "IS_MAXIMUM": workload.mode == "max",
         "WINDOW_H": workload.kernel[0],
         "WINDOW_W": workload.kernel[1],
+        **type_defines(workload),
     }
     grid = (ceil_div(vectors, THREADS),)
-    return (kernel_call("simt/pool.cu", workload.dtype, target, defines, arguments, grid, (THREADS,)),)
+    return (
+        kernel_call("simt/pool.cu", element_type(workload), target, defines, arguments, grid, (THREADS,)),
+    )
 
 
 FAMILY = Family(name="pool2d", provider="cuda", workloads=(Pool2d,), bind=bind, reversible=True)

@@ -1,6 +1,15 @@
 """What a launch computes, as plain data. Kernels, cuDNN, the tuning log and the CPU executor share it."""
 
-from tvm_cutlass_eval.plan.workload.base import ALIGNMENT, RESIDUALS, Epilogue, Layout, Operand, Workload
+from tvm_cutlass_eval.plan.workload.base import (
+    ALIGNMENT,
+    REQUANTIZE,
+    RESIDUALS,
+    Epilogue,
+    Layout,
+    Operand,
+    Workload,
+    alignment,
+)
 from tvm_cutlass_eval.plan.workload.fused import Generated, NormedMatmul, Pair, moment_columns
 from tvm_cutlass_eval.plan.workload.images import (
     GlobalPool,
@@ -35,6 +44,7 @@ __all__ = [
     "MAX_COPY_AXES",
     "MAX_HEAD_SIZE",
     "MAX_NORM_CHANNELS",
+    "REQUANTIZE",
     "RESIDUALS",
     "Attention",
     "BatchMatmul",
@@ -61,6 +71,7 @@ __all__ = [
     "SqueezeExcite",
     "TopK",
     "Workload",
+    "alignment",
     "moment_columns",
     "workload_from_json",
 ]

@@ -3,21 +3,30 @@
 from __future__ import annotations
 
 import math
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from enum import Enum
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from tvm_cutlass_eval.ir.activations import ACTIVATIONS
+from tvm_cutlass_eval.ir.dtypes import EIGHT_BITS
 
 ALIGNMENT = 8  # elements
 RESIDUALS = ("add", "multiply")
+REQUANTIZE = (
+    "requantize"  # rounds as an integer tensor would; its operand is the step and the bounds in steps
+)
+
+
+def alignment(dtype: str) -> int:
+    """That of rows, in elements. TMA and the widest loads need 16 bytes."""
+    return 2 * ALIGNMENT if dtype in EIGHT_BITS else ALIGNMENT
 
 
 class Layout(Enum):
     """A promise about a view's strides. plan/contracts.py checks it."""
 
     # The last axis is contiguous, and the others collapse to one pitch. The pitch and the offset are
-    # multiples of ALIGNMENT. If the width is not, the buffer holds each row padded to ALIGNMENT: a kernel may
+    # multiples of the alignment. If the width is not, the buffer holds each row padded to it: a kernel may
     # write anything there, and must not let what it reads there reach a result.
     ROWS = "rows"
     BATCH_OF_ROWS = "a batch of rows"  # the first axis has any aligned stride, 0 among them
@@ -38,7 +47,7 @@ class Operand:
 
 @dataclass(frozen=True)
 class Epilogue:
-    """In order: "bias", then at most one activation and one residual, in either order."""
+    """In order: "bias", REQUANTIZE, then at most one activation and one residual, in either order."""
 
     steps: tuple[str, ...] = ()
     slope: float = 0.0  # of leaky_relu
@@ -59,12 +68,6 @@ class Epilogue:
     def residual_is_last(self) -> bool:
         return bool(self.steps) and self.steps[-1] in RESIDUALS
 
-    def operands(self, output: Operand, bias_is_constant: bool) -> list[Operand]:
-        *outer, channels = output.shape
-        bias = Operand("bias", (channels,), output.dtype, is_constant=bias_is_constant)
-        residual = Operand("residual", (1, math.prod(outer), channels), output.dtype, Layout.RESIDUAL)
-        return [bias] * self.has_bias + [residual] * bool(self.residual)
-
 
 def variant(default: Any) -> Any:
     """A field that JSON and digests state only where it differs, so that adding one changes no others'."""
@@ -75,7 +78,24 @@ def variant(default: Any) -> Any:
 class Workload:
     tag: ClassVar[str]
     symbolic_fields: ClassVar[tuple[str, ...]] = ("batch", "rows")  # may be known only at run time
+    converts: ClassVar[bool] = False  # it takes x, a residual and y in 8 bits, each with an encoding
     dtype: str  # the type that it multiplies in, and that of its operands unless they say otherwise
+    out_dtype: str = variant("")  # only if it differs from `dtype`
+    residual_dtype: str = variant("")  # only if it differs from the output's
+
+    @property
+    def tensor_dtypes(self) -> tuple[str, str, str]:
+        """Those of x, of the residual and of y."""
+        y = self.out_dtype or self.dtype
+        return self.dtype, self.residual_dtype or y, y
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.converts and any(dtype in EIGHT_BITS for dtype in self.tensor_dtypes)
+
+    def with_dtypes(self, x: str, residual: str | None, y: str) -> Self:
+        own = residual if residual and residual != y else ""
+        return replace(self, dtype=x, residual_dtype=own, out_dtype=y if y != x else "")
 
     @property
     def op(self) -> str:
@@ -93,13 +113,23 @@ class Workload:
 
     @property
     def inputs(self) -> tuple[Operand, ...]:
-        """In the order of a launch's views: its own, then its epilogue's."""
-        *own, output = self._operands()
-        return (*own, *self._epilogue.operands(output, not self.has_run_time_weights))
+        """In the order of a launch's views: its own, its epilogue's, then the encodings."""
+        return (*self._operands()[:-1], *self._epilogue_operands(), *self.encodings)
+
+    @property
+    def encodings(self) -> tuple[Operand, ...]:
+        """The scale and the zero point of each 8-bit tensor. As operands they stay out of tuning logs."""
+        tensors = zip(("x", "residual", "y"), self.tensor_dtypes, strict=True)
+        return tuple(
+            Operand(f"{name}_encoding", (2,), "float32", is_constant=True)
+            for name, dtype in tensors
+            if self.converts and dtype in EIGHT_BITS and (name != "residual" or self._epilogue.residual)
+        )
 
     @property
     def outputs(self) -> tuple[Operand, ...]:
-        return (self._operands()[-1],)
+        y = self._operands()[-1]
+        return (replace(y, dtype=self.out_dtype) if self.out_dtype else y,)
 
     @property
     def output(self) -> Operand:
@@ -132,6 +162,23 @@ class Workload:
     def _operands(self) -> list[Operand]:
         """Its own inputs, then its output."""
         raise NotImplementedError
+
+    def _epilogue_operands(self) -> list[Operand]:
+        epilogue = self._epilogue
+        if not epilogue.steps:
+            return []
+        *outer, channels = self.output.shape
+        rows = (1, math.prod(outer), channels)
+        return [
+            *[self._vector("bias", channels)] * epilogue.has_bias,
+            *[self._vector(REQUANTIZE, 3)] * (REQUANTIZE in epilogue.steps),
+            *[Operand("residual", rows, self.tensor_dtypes[1], Layout.RESIDUAL)] * bool(epilogue.residual),
+        ]
+
+    def _vector(self, name: str, length: int) -> Operand:
+        """A scale or a bias."""
+        vector = self._weight(name, length)
+        return replace(vector, dtype="float32") if self.is_quantized else vector
 
     def _tensor(self, name: str, *shape: int, layout: Layout = Layout.ROWS) -> Operand:
         return Operand(name, shape, self.dtype, layout)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tvm_cutlass_eval.plan.workload.base import Epilogue, Layout, Operand, Workload
+from tvm_cutlass_eval.plan.workload.base import Epilogue, Layout, Operand, Workload, variant
 
 
 @dataclass(frozen=True, kw_only=True)
 class Pool2d(Workload):
-    """`out_size` settles whether the last window may overhang."""
+    """`out_size` settles whether the last window may overhang. Only a maximum takes 8 bits."""
 
     tag = "pool2d"
     mode: str  # "max", "average" (padding counts) or "average_inside" (it does not)
@@ -33,6 +33,7 @@ class GlobalPool(Workload):
     """The mean over the pixels."""
 
     tag = "global_pool"
+    converts = True
     batch: int
     pixels: int
     channels: int
@@ -114,8 +115,8 @@ class Resize(Workload):
 class SpaceToDepth(Workload):
     """Gathers blocks of pixels into channels, for a stem to read.
 
-    y[n, p, q, (i * block + j) * channels + c] is x[n, p * block + i - top, q * block + j - left, c]. It is 0
-    outside the image, and in the channels that fill up `out_channels`, a multiple of ALIGNMENT.
+    y[n, p, q, (i * block + j) * channels + c] is x[n, p * block + i - top, q * block + j - left, c]. It is
+    `fill` outside the image, and in the channels that fill up `out_channels`, a multiple of the alignment.
     """
 
     tag = "space_to_depth"
@@ -126,6 +127,7 @@ class SpaceToDepth(Workload):
     origin: tuple[int, int]  # top, left
     out_size: tuple[int, int]
     out_channels: int
+    fill: int = variant(0)  # the zero point of 8-bit values
 
     def _operands(self) -> list[Operand]:
         return [

@@ -2,12 +2,21 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from tvm_cutlass_eval.ir.dtypes import EIGHT_BITS, weight_dtype
 from tvm_cutlass_eval.plan.workload.base import Epilogue, Layout, Operand, Workload, variant
 
 MAX_HEAD_SIZE = 128
+
+
+def _with_scale(weight: Operand) -> list[Operand]:
+    """8-bit weights are symmetric, with a scale for each output channel."""
+    if weight.dtype not in EIGHT_BITS:
+        return [weight]
+    scale = Operand("scale", weight.shape[:1], "float32", is_constant=True)
+    return [replace(weight, dtype=weight_dtype(weight.dtype)), scale]
 
 
 class Slices(NamedTuple):
@@ -28,9 +37,10 @@ class Slices(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Conv2d(Workload):
-    """Channels-last, with an OHWI weight."""
+    """Channels-last, with an OHWI weight. If it has padding, an 8-bit x has a zero point of 0."""
 
     tag = "conv2d"
+    converts = True
     batch: int
     size: tuple[int, int]
     in_channels: int
@@ -77,11 +87,12 @@ class Conv2d(Workload):
 
     def _operands(self) -> list[Operand]:
         weight = (self.out_channels, *self.kernel, self.in_channels // self.groups)
+        layout = Layout.ROWS if self.run_time_weights else Layout.STRIDED
         in_depth, out_depth, taps = self.slices[:3] or (1, 1, 1)
         images = self.batch // out_depth * in_depth if self.slices else self.batch
         return [
             self._tensor("x", images, *self.size, self.in_channels // taps),
-            self._weight("weight", *weight, layout=Layout.ROWS if self.run_time_weights else Layout.STRIDED),
+            *_with_scale(self._weight("weight", *weight, layout=layout)),
             self._tensor("y", self.batch, *self.out_size, self.out_channels),
         ]
 
@@ -91,6 +102,7 @@ class Matmul(Workload):
     """x @ weight.T"""
 
     tag = "matmul"
+    converts = True
     symbolic_fields = ("m",)
     m: int
     n: int
@@ -106,7 +118,7 @@ class Matmul(Workload):
     def _operands(self) -> list[Operand]:
         return [
             self._tensor("x", self.m, self.k),
-            self._weight("weight", self.n, self.k),
+            *_with_scale(self._weight("weight", self.n, self.k)),
             self._tensor("y", self.m, self.n),
         ]
 

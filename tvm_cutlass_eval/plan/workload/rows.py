@@ -53,6 +53,7 @@ class Elementwise(Workload):
     """An epilogue on its own, after a scale for each channel if `scaled`. With neither, it copies rows."""
 
     tag = "elementwise"
+    converts = True
     rows: int
     channels: int
     scaled: bool = False
@@ -60,7 +61,7 @@ class Elementwise(Workload):
 
     def _operands(self) -> list[Operand]:
         x, y = (self._tensor(name, self.rows, self.channels) for name in "xy")
-        return [x, self._weight("scale", self.channels), y] if self.scaled else [x, y]
+        return [x, self._vector("scale", self.channels), y] if self.scaled else [x, y]
 
 
 @dataclass(frozen=True, kw_only=True)
