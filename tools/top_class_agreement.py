@@ -2,8 +2,8 @@
 
     python tools/top_class_agreement.py resnet50 int8 photographs/
 
-Every other photograph, by name, calibrates, and the rest are judged. A crop counts if fp32 gives its top class
-a probability of at least one half. The crops have no labels, so this is no measure of accuracy.
+Every other photograph, by name, calibrates, and the rest are judged. fp32 is confident where it gives its
+top class a probability of at least one half. The crops have no labels, so this is no measure of accuracy.
 """
 
 import argparse
@@ -42,6 +42,7 @@ def main() -> None:
     parser.add_argument("dtype", choices=QUANTIZED_DTYPES)
     parser.add_argument("photographs", type=Path)
     parser.add_argument("--weights", default="pretrained")
+    parser.add_argument("--keep-fp16", nargs="+", default=[], metavar="NAME")
     parser.add_argument("--crops", type=int, default=32, help="of each photograph; it is the batch too")
     args = parser.parse_args()
     photographs = sorted(args.photographs.glob("*.*"))
@@ -49,7 +50,8 @@ def main() -> None:
         parser.error(f"{args.photographs} must be a folder with at least two photographs")
 
     torch.manual_seed(0)
-    device, settings = "cuda" if torch.cuda.is_available() else "cpu", Settings(dtype=args.dtype)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    settings = Settings(dtype=args.dtype, keep_fp16=tuple(args.keep_fp16))
     model = load_model(ModelRequest(args.model, args.crops, weights=args.weights))
     with tempfile.TemporaryDirectory() as folder:
         calibration = crops_of(photographs[::2], args.crops, Path(folder, "calibration"))

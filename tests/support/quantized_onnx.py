@@ -18,7 +18,7 @@ def quantized_file(form, folder):
     quantization.quantize_static(
         _network(lambda graph, value: value).save(folder / "float.onnx"),
         path,
-        _Noise(),
+        Feeds(np.random.default_rng(0).standard_normal((8, *SHAPE), np.float32)),
         per_channel=True,
         activation_type=quantization.QuantType.QUInt8 if dtype == "uint8" else quantization.QuantType.QInt8,
     )
@@ -53,9 +53,8 @@ def _symmetric_pair(dtype):
     return pair
 
 
-class _Noise(quantization.CalibrationDataReader):
-    def __init__(self):
-        batches = np.random.default_rng(0).standard_normal((8, *SHAPE), np.float32)
+class Feeds(quantization.CalibrationDataReader):
+    def __init__(self, batches):
         self._feeds = ({"x": batch} for batch in batches)
 
     def get_next(self):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 
@@ -25,6 +26,7 @@ MOST_TOLERANCES = {"fp16": 2e-2, "bf16": 1e-1, "fp32": 2e-2}
 # Rounding tips a quantised graph's values into other steps. Any right build drifts about as far as another.
 TIPPED_STEPS_FACTOR = 1.5
 MOST_QUANTIZED_TOLERANCE = 1e-1
+MOST_FP8_TOLERANCE = 2e-1  # of a model quantised here. Right builds of ViT-B/16 are 9e-2 apart
 # PyTorch accumulates in fp32, so its error does not cover a rounding at every step of a sum.
 FP16_ACCUMULATION_FACTOR = 4
 
@@ -58,10 +60,19 @@ class Reference:
         tolerance, own = DEFAULT_TOLERANCES[self.dtype], self.own_errors.get(part, math.inf)
         if self.model.quantizes:
             if math.isfinite(own):
-                tolerance = min(max(tolerance, TIPPED_STEPS_FACTOR * own), MOST_QUANTIZED_TOLERANCE)
+                tolerance = min(max(tolerance, TIPPED_STEPS_FACTOR * own), self._most_quantized)
         elif own <= tolerance:
             tolerance = min(max(LEAST_TOLERANCE, OWN_ERROR_FACTOR * own), MOST_TOLERANCES[self.dtype])
         return tolerance * (FP16_ACCUMULATION_FACTOR if accumulate == "fp16" else 1)
+
+    @cached_property
+    def _most_quantized(self) -> float:
+        found = self.model.quantization
+        return (
+            MOST_FP8_TOLERANCE
+            if found and found.layers and found.dtype == "fp8"
+            else MOST_QUANTIZED_TOLERANCE
+        )
 
     def notes(self) -> list[str]:
         """Says where the model's own error was set aside."""
@@ -71,7 +82,7 @@ class Reference:
                 f"rounding to {self.dtype} alone moves {part} by {own:.1e}, so a right build may fail; "
                 "quantise it with better scales, or give --tolerance"
             )
-            is_capped = self.chosen_tolerance is None and TIPPED_STEPS_FACTOR * own > MOST_QUANTIZED_TOLERANCE
+            is_capped = self.chosen_tolerance is None and TIPPED_STEPS_FACTOR * own > self._most_quantized
             return [unstable] if is_capped else []
         if self.chosen_tolerance is not None or own <= DEFAULT_TOLERANCES[self.dtype]:
             return []

@@ -48,7 +48,7 @@ class _Histogram:
         self._counts = torch.zeros(_BINS, dtype=torch.float64)
 
     def add(self, x: Tensor) -> None:
-        magnitudes = x.abs()
+        magnitudes = x.float().abs()
         self.largest = torch.maximum(self.largest, magnitudes.max().cpu())
         self._counts += magnitudes.log2_().histc(_BINS, *_OCTAVES).cpu()
 

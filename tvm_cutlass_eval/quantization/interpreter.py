@@ -56,9 +56,8 @@ def interpret(
 
 
 def as_tensor(array: np.ndarray) -> Tensor:
-    """It may share the array's memory, so it is never written to."""
-    if array.dtype.name == FP8:
-        return as_tensor(array.view("uint8")).view(torch.float8_e4m3fn)
+    """It may share the array's memory, so it is never written to. fp8 comes as its bytes."""
+    array = array.view("uint8") if array.dtype.name == FP8 else array
     with warnings.catch_warnings(action="ignore"):  # that the array is read-only
         return torch.from_numpy(array.copy() if min(array.strides, default=0) < 0 else array)
 
@@ -108,6 +107,11 @@ def _along(node: Node, scale: Tensor) -> Tensor:
 
 def _quantize(node: Node, x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
     return nearest_steps(x / _along(node, scale), node.dtype)
+
+
+def _dequantize(node: Node, q: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
+    is_bytes = node.args[0].dtype == FP8 and q.dtype == torch.uint8
+    return (q.view(torch.float8_e4m3fn) if is_bytes else q).float() * _along(node, scale)
 
 
 def _padded(node: Node, x: Tensor, value: float) -> tuple[Tensor, tuple[int, int]]:
@@ -200,7 +204,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "broadcast_to": lambda node, x: x.expand(node.shape),
     "clip": lambda node, x: x.clamp(node.attrs["min"], node.attrs["max"]) if node.is_float else None,
     "concat": lambda node, *parts: torch.cat(parts, node.attrs["axis"]),
-    "dequantize": lambda node, q, scale, zero: q.float() * _along(node, scale),
+    "dequantize": _dequantize,
     "equal": lambda node, x, y: x == y,
     "image.resize2d": _resize,
     "max": _reduction(torch.amax),

@@ -145,13 +145,14 @@ class QuantizedModel(Model):
     @cached_property
     def _own_ranges(self) -> dict[str, float]:
         """They are kept, for the process that builds and the one that checks must have the very same."""
-        data = self._data.digest() if self._data else _inputs_digest(self.example_inputs(0))
+        example = () if self._data else self.example_inputs(0)
+        data = self._data.digest() if self._data else _inputs_digest(example)
         key = _digest(self._source.fingerprint(), self.dtype, data, package_digests())
         path = cache_dir("calibration") / f"{key}.json"
         with suppress(OSError, ValueError):  # absent or damaged
             return json.loads(path.read_bytes())
         operands = [each for layer in self._candidates for each in layer.operands]
-        batches = self._data.batches(self.inputs) if self._data else [self.example_inputs(0)]
+        batches = self._data.batches(self.inputs) if self._data else [example]
         # The GPU's lock comes first, as it does for a caller that holds it already.
         gpu = gpu_lock(shared=True) if self._device == "cuda" else nullcontext()
         with gpu, FileLock(cache_dir("locks") / f"calibration-{key}.lock"):

@@ -45,8 +45,17 @@ def output_name(index: int) -> str:
 def export_onnx(model: Model, dtype: str, folder: Path) -> Path:
     """Writes the graph and its weights into `folder`, and returns the graph's file."""
     graph = model.graph if isinstance(model, OnnxModel) else _export(model, folder / "fp32.onnx")
+    if model.quantizes and graph.opset < quantized.OPSET:
+        path = _write(graph, "float32", folder, quantizes=True)
+        proto = version_converter.convert_version(onnx.load(path, load_external_data=False), quantized.OPSET)
+        path.write_bytes(proto.SerializeToString())
+        graph = fold(read_onnx(path))
+    return _write(graph, dtype, folder, model.quantizes)
+
+
+def _write(graph: StaticGraph, dtype: str, folder: Path, quantizes: bool) -> Path:
     with (folder / _WEIGHTS).open("wb") as weights:
-        proto = _Narrower(graph, _ELEMENT_TYPES[dtype], weights, model.quantizes).convert()
+        proto = _Narrower(graph, _ELEMENT_TYPES[dtype], weights, quantizes).convert()
     path = folder / "model.onnx"
     path.write_bytes(proto.SerializeToString())
     return path
@@ -104,13 +113,9 @@ class _Narrower:
         for name, output in zip(graph.outputs, outputs, strict=True):
             nodes.append(helper.make_node("Identity", [self._value(name)], [output.name]))
         narrow = helper.make_graph(nodes, "model", inputs, outputs, self._initializers.values())
-        proto = helper.make_model(
+        return helper.make_model(
             narrow, opset_imports=[helper.make_opsetid("", graph.opset)], ir_version=IR_VERSION
         )
-        has_pairs = any(node.op_type == "QuantizeLinear" for node in nodes)
-        if has_pairs and graph.opset < quantized.OPSET:
-            return version_converter.convert_version(proto, quantized.OPSET)
-        return proto
 
     def _dequantize(self, name: str) -> onnx.NodeProto:
         """A layer runs in 8 bits only if its weight comes from such a node."""

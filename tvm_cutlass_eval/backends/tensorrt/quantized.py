@@ -23,9 +23,11 @@ OPSET = 19  # the first with fp8, and with scales in 16 bits
 def export_quantized(model: QuantizedModel, names: Sequence[str], path: Path) -> None:
     """In fp32. `names` are for the inputs."""
 
+    graph = model.graph
+
     class Interpreted(torch.nn.Module):
         def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-            return interpret(model.graph, inputs, "cpu", _traceable)
+            return interpret(graph, inputs, "cpu", _traceable)
 
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -48,10 +50,8 @@ def _traceable(node: Node, args: Sequence[Tensor]) -> Tensor:
         return args[0]
     if node.op == "dequantize":
         x, scale, zero = args
-        steps = node.args[0]
-        if steps.dtype == FP8:  # the exporter knows no fp8
+        if node.args[0].dtype == FP8:  # the exporter knows no fp8, so it gets bytes
             zero = torch.from_numpy(node.args[2].value.astype("uint8"))
-            x = torch.from_numpy(steps.value.view("uint8")) if steps.is_constant else x
         return _Pair.apply(x, scale, zero, node.attrs["axis"])
     if (value := in_pytorch(node, args)) is None:
         raise RuntimeError(f"its {node.name} cannot be exported")

@@ -7,6 +7,8 @@ import torch
 from onnx import TensorProto, numpy_helper
 
 from tests.support.onnx_helpers import Graph, load
+from tests.support.quantizable import quantized
+from tests.support.quantized_onnx import quantized_file
 from tvm_cutlass_eval.backends.tensorrt import backend as tensorrt
 from tvm_cutlass_eval.backends.tensorrt.export import export_onnx
 from tvm_cutlass_eval.backends.tensorrt.library import find_library
@@ -100,3 +102,26 @@ def test_a_real_engine_is_built_and_cached(rtx, awkward, monkeypatch, tmp_path):
     assert tensorrt.build(awkward, Settings(arch="sm_86")).path.stat().st_mtime_ns == written.st_mtime_ns
     with pytest.raises(MissingRequirement, match="does not run on"):
         tensorrt.build(awkward, Settings(arch="sm_90a"))
+
+
+@pytest.mark.parametrize("dtype", ["int8", "fp8"])
+def test_a_quantised_model_is_exported_with_the_same_pairs(dtype, tmp_path):
+    model, _ = quantized(dtype)
+    exported, inputs = load(export_onnx(model, "float32", tmp_path)), model.example_inputs(0)
+    assert (exported.quantization.dtype, len(exported.graph.quantized)) == (dtype, len(model.layers))
+    (ours,), (exact,), (in_fp32,) = (x.reference(inputs, "cpu") for x in (exported, model, model.original))
+    assert (ours - exact).norm() < 0.05 * (in_fp32 - exact).norm()
+
+
+@pytest.mark.parametrize("form", ["int8", "fp8", "modelopt-int8", "opset-13"])
+def test_a_real_engine_is_built_in_8_bits(rtx, form, monkeypatch, tmp_path):
+    monkeypatch.setenv("TVM_CUTLASS_EVAL_CACHE", str(tmp_path))
+    if "-" in form:
+        proto = onnx.load(path := quantized_file("modelopt-int8", tmp_path))
+        proto.opset_import[0].version = 13 if form == "opset-13" else 19
+        onnx.save(proto, path)
+    model = load(path) if "-" in form else quantized(form)[0]
+    onnx.checker.check_model(source := export_onnx(model, "float16", tmp_path), full_check=True)
+    types = [tensor.data_type for tensor in onnx.load(source).graph.initializer if len(tensor.dims) == 4]
+    assert types.count(TensorProto.FLOAT8E4M3FN if form == "fp8" else TensorProto.INT8) == 2
+    assert tensorrt.build(model, Settings(arch="sm_89")).path.stat().st_size > 1000

@@ -14,7 +14,6 @@ from tests.support.quantized_onnx import FORMS, quantized_file
 from tvm_cutlass_eval import compiler
 from tvm_cutlass_eval.backends.tensorrt import backend as tensorrt
 from tvm_cutlass_eval.bench.per_layer import JUMP_FACTOR, trace_layers
-from tvm_cutlass_eval.cli import main
 from tvm_cutlass_eval.errors import InputError
 from tvm_cutlass_eval.measure.accuracy import check, make_reference
 from tvm_cutlass_eval.measure.samples import BuiltModel, with_samples
@@ -139,8 +138,5 @@ def test_scales_that_do_not_fit_the_axis_are_refused(operand, tmp_path):
         graph.load(tmp_path).to_relax()
 
 
-def test_inspect_and_tensorrt_say_that_there_is_no_8_bit_path(tmp_path, capsys):
-    path = quantized_file("ort-int8", tmp_path)
-    assert main(["inspect", str(path), "--arch", "sm_90a"]) == 0
-    assert "no 8-bit kernels" in capsys.readouterr().out
-    assert "quantised" in tensorrt.unavailable(load(path), Settings())
+def test_tensorrt_says_that_it_takes_no_zero_points(tmp_path):
+    assert "zero points" in tensorrt.unavailable(load(quantized_file("ort-uint8", tmp_path)), Settings())
