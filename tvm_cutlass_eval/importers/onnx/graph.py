@@ -72,7 +72,8 @@ def _convert_nodes(
     # No rounding takes an exponential to -1.
     doubles = graph.doubles.difference(each.output[0] for each in graph.nodes if each.op_type == "Exp")
     for proto in graph.nodes:
-        node = OnnxNode(proto, [values.get(name) for name in proto.input], graph.opset, builder)
+        inputs = [values.get(name) for name in proto.input]
+        node = OnnxNode(proto, inputs, graph.opset, builder, graph.quantized)
         try:
             if proto.op_type in DEFINED_BY_OTHERS:
                 raise Unsupported("the types of its inputs are not known")

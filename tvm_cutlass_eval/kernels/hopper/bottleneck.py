@@ -107,7 +107,7 @@ class _Chain(NamedTuple):
 
 def _accepts(pair: Pair) -> bool:
     convs = [each for each in pair.members if isinstance(each, Conv2d)]
-    if pair.dtype == "float32" or len(convs) != len(pair.members) or len(convs) > 3:
+    if pair.is_quantized or pair.dtype == "float32" or len(convs) != len(pair.members) or len(convs) > 3:
         return False
     first, wide, last, keeps_first = chain = _Chain.of(pair)
     takes_last = last is None or (
@@ -120,7 +120,6 @@ def _accepts(pair: Pair) -> bool:
         all(conv.groups == 1 and conv.accumulate == "float32" and not conv.run_time_weights for conv in convs)
         and all(is_pointwise(conv) for conv in convs[1:])
         and not (is_pointwise(first) or first.slices)
-        and all(operand.dtype == pair.dtype for conv in convs for operand in (*conv.inputs, *conv.outputs))
         and (keeps_first or not first.epilogue.residual)
         and first.out_channels % ALIGNMENT == 0
         and first.out_channels <= _MOST_NARROW

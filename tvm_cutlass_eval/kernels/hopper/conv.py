@@ -9,7 +9,6 @@ from tvm_cutlass_eval.ir.dtypes import element_bytes
 from tvm_cutlass_eval.kernels.binding import (
     as_conv,
     ceil_div,
-    epilogue_arguments,
     kernel_call,
     output_pixels,
     padded,
@@ -31,6 +30,7 @@ from tvm_cutlass_eval.kernels.hopper.layout import (
     Cover,
     Fetch,
     Stages,
+    chunk_run,
     control_bytes,
     cover,
     im2col_corners,
@@ -38,6 +38,7 @@ from tvm_cutlass_eval.kernels.hopper.layout import (
     step_offsets,
 )
 from tvm_cutlass_eval.kernels.hopper.weights import packed_weights
+from tvm_cutlass_eval.kernels.quantized import converting_epilogue, element_type, type_defines
 from tvm_cutlass_eval.plan.plan import Launch, View
 from tvm_cutlass_eval.plan.workload import Conv2d, Matmul, Slices
 from tvm_cutlass_eval.target import Target
@@ -65,7 +66,7 @@ def bind(workload: Conv2d | Matmul, launch: Launch, kernel: Kernel, target: Targ
     )
     block = (WARPGROUP_THREADS * tile.warpgroups * tile.teams + PRODUCER_THREADS,)
     shape = layout.grid, block, layout.shared_bytes, kernel["split"]
-    return (kernel_call("hopper/conv.cu", conv.dtype, target, defines, arguments, *shape),)
+    return (kernel_call("hopper/conv.cu", element_type(conv), target, defines, arguments, *shape),)
 
 
 def operands(
@@ -77,7 +78,7 @@ def operands(
     arguments: dict[str, Any] = {
         "input": _tensor_map(conv, launch["x"], plan),
         "output": Address.of(launch["y"]),
-        "epilogue": epilogue_arguments(conv.epilogue, launch, round_up(conv.out_channels, tile.tile_n)),
+        **converting_epilogue(conv.epilogue, launch, round_up(conv.out_channels, tile.tile_n)),
         "output_pitch": launch["y"].pitch,
         "pixels": output_pixels(conv),
         "channels": conv.out_channels,
@@ -105,9 +106,10 @@ def operands(
         "TILE_N": tile.tile_n,
         "WARPGROUPS": tile.warpgroups,
         "PING_PONG": tile.teams == 2,
-        "MIN_BLOCKS": tile.most_blocks_per_sm,
-        "CONTROL_BYTES": control_bytes(tile.tile_n),
+        "MIN_BLOCKS": tile.most_blocks_per_sm(conv.dtype),
+        "CONTROL_BYTES": control_bytes(conv, tile.tile_n),
         "READS_SLICES": bool(conv.slices),
+        **type_defines(conv),
     }
     return arguments, defines
 
@@ -147,7 +149,7 @@ def _tensor_map(conv: Conv2d, x: View, plan: Cover) -> TensorMap:
 
 @functools.lru_cache(maxsize=16)  # the tuner binds one layer many times
 def _packed_weights(conv: Conv2d, weights: View, tile_n: int, fetches: int, steps: int) -> dict[str, Any]:
-    return packed_weights(weight_matrix(conv, weights, tile_n, fetches, steps))
+    return packed_weights(weight_matrix(conv, weights, tile_n, fetches, steps), chunk_run(conv))
 
 
 def weight_matrix(conv: Conv2d, weights: View, tile_n: int, fetches: int, steps: int) -> np.ndarray:

@@ -26,7 +26,7 @@ _LEAST_REGION_PIXELS = 16
 
 
 def _accepts(pair: Pair) -> bool:
-    if pair.keeps_any or pair.dtype == "float32" or len(pair.members) > 3:
+    if pair.keeps_any or pair.is_quantized or pair.dtype == "float32" or len(pair.members) > 3:
         return False
     first, second, *gates = pair.members
     if not (isinstance(first, Conv2d) and isinstance(second, Conv2d) and depthwise.accepts(second)):
@@ -43,7 +43,6 @@ def _accepts(pair: Pair) -> bool:
         and second.batch <= _MOST_IMAGES
         and pixels <= _MOST_REGIONS * _LEAST_REGION_PIXELS
         and not any(conv.epilogue.residual or conv.run_time_weights for conv in (first, second))
-        and all(operand.dtype == pair.dtype for operand in (*pair.inputs, *pair.outputs))
         and all(isinstance(gate, SqueezeExcite) and gate.pixels == pixels for gate in gates)
     )
 

@@ -86,7 +86,7 @@ class _Region(NamedTuple):
 
 
 def _accepts(pair: Pair) -> bool:
-    if pair.keeps_any or pair.dtype == "float32" or len(pair.members) > 3:
+    if pair.keeps_any or pair.is_quantized or pair.dtype == "float32" or len(pair.members) > 3:
         return False
     gather, conv, *pools = pair.members
     return (
@@ -98,7 +98,6 @@ def _accepts(pair: Pair) -> bool:
         and not any(conv.padding)
         and math.prod(conv.kernel) <= _MOST_STEPS
         and (conv.groups, conv.accumulate, conv.epilogue.residual) == (1, "float32", None)
-        and conv.output.dtype == pair.dtype
         and all(
             isinstance(pool, Pool2d)
             and (pool.mode, pool.batch, pool.size) == ("max", conv.batch, conv.out_size)

@@ -25,6 +25,10 @@ class Pair(Workload):
         return (*(self.first.members if isinstance(self.first, Pair) else (self.first,)), self.second)
 
     @property
+    def is_quantized(self) -> bool:
+        return self.first.is_quantized or self.second.is_quantized
+
+    @property
     def keeps_any(self) -> bool:
         return self.keeps_first or (isinstance(self.first, Pair) and self.first.keeps_any)
 
