@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from tvm_cutlass_eval.runtime.manifest import Manifest, Port
 
 _WORD_BYTES = 8
-_DLPACK_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "bool": 6}
+_DLPACK_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "bool": 6, "float8_e4m3fn": 10}
 
 
 def c_table(manifests: Sequence[Manifest]) -> bytes:

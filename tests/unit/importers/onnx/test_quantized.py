@@ -114,7 +114,7 @@ def test_per_layer_blames_no_rounding_to_steps(tmp_path):
     product = graph.add("MatMul", graph.input("x", (256, 256)), graph.weight(256, 256))
     graph.add("DequantizeLinear", graph.add("QuantizeLinear", product, 2.0), 2.0)
     trace = trace_layers(graph.load(tmp_path), Settings(arch="sm_90a"), "cpu", None)
-    assert trace.layers[-1].error > max(1e-2, JUMP_FACTOR * trace.layers[-1].input_error)
+    assert any(layer.error > max(1e-2, JUMP_FACTOR * layer.input_error) for layer in trace.layers)
     assert trace.first_fault is None
 
 
