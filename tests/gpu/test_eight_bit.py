@@ -6,10 +6,10 @@ import torch
 from tests.gpu import test_kernels
 from tests.support.eight_bit_cases import all_cases
 from tests.support.eight_bit_graphs import FORMS, quantized_model
+from tests.support.kernel_cases import needs_hopper
 from tvm_cutlass_eval import compiler
 from tvm_cutlass_eval.ir.dtypes import FP8
 from tvm_cutlass_eval.kernels.family import ADA, HOPPER
-from tvm_cutlass_eval.plan.workload import Pair
 from tvm_cutlass_eval.runtime.graph import GraphRunner
 from tvm_cutlass_eval.settings import Settings
 from tvm_cutlass_eval.target import local_gpu
@@ -24,8 +24,8 @@ def skip_without_fp8():
 def test_kernels_match_pytorch(launch, pick):
     if launch.workload.dtype == FP8:
         skip_without_fp8()
-    if isinstance(launch.workload, Pair) and local_gpu().capability != HOPPER:
-        pytest.skip("only Hopper has pairs")
+    if needs_hopper(launch.workload) and local_gpu().capability != HOPPER:
+        pytest.skip("other cards run it as several launches")
     test_kernels.test_kernels_match_pytorch(launch, pick)
 
 

@@ -41,6 +41,10 @@ def linear(*steps):
     return w.Matmul(m=333, n=77, k=200, epilogue=w.Epilogue(steps, slope=0.1), dtype="float16")
 
 
+def large(m, n, k, *steps):
+    return w.Matmul(m=m, n=n, k=k, epilogue=w.Epilogue(steps), dtype="float16")
+
+
 def pair(rows, channels, dtype="int8", first=kernel_cases.FULL, residual=None, **rest):
     joined = back_to_back(rows, channels, first, RECTIFIED, dtype=dtype, **rest)
     return replace(joined, first=joined.first.with_dtypes(dtype, residual, dtype))
@@ -49,6 +53,8 @@ def pair(rows, channels, dtype="int8", first=kernel_cases.FULL, residual=None, *
 EVERY_KERNEL = {
     **{f"int8 {name}": launch(name, "int8") for name in ("many turns", "deep", "large image")},
     **{f"fp8 {name}": launch(name, FP8) for name in ("many turns", "deep")},
+    "fp8 gemm with carries": launch(large(2001, 1001, 4300, "bias", "add"), FP8, "float16", "float16"),
+    "fp8 gemm": launch(large(2001, 1001, 790, "bias", "gelu"), FP8),
 }
 _GEOMETRIES = (
     "3 in", "24 in", "48 in", "80 in", "stem", "7x7", "stride 2", "1x1 stride 2", "stride past TMA",
@@ -76,6 +82,14 @@ FAVOURITES = {
     "16 bits out": launch("many turns", "int8", "int8", "float16"),
     "16-bit residual": launch(linear("bias", "add", "relu"), "int8", "bfloat16", "int8"),
     "fp8 to 16 bits": launch(linear("bias", "add"), FP8, "float16", "float16"),
+    "int8 gemm": launch(large(2001, 1001, 1590, "bias", "relu"), "int8"),
+    "uint8 gemm": launch(
+        large(1001, 777, 3100, "add"), "uint8", "bfloat16", "int8", x=(STEP, 55), y=(0.1, -9)
+    ),
+    "fp8 gated gemm": launch(replace(kernel_cases.EVERY_KERNEL["gated"], n=1344), FP8),
+    "int8 gated gemm": launch("gated", "int8", None, "float16", x=(STEP, 3)),
+    "layer norm": launch("layer norm", "float16", None, FP8),
+    "RMS norm": launch("RMS norm", "float16", None, "int8", y=(0.05, 7)),
     "back to back": launch(pair(40_001, (64, 256, 61))),
     "wide back to back": launch(pair(20_001, (128, 512, 256))),
     "requantized back to back": launch(
@@ -93,7 +107,13 @@ SANITIZED = [
     *(SOME_KERNELS[name] for name in ("int8 24 in", "int8 odd groups", "fp8 stride 2")),
     *(
         FAVOURITES[name]
-        for name in ("requantized back to back", "int8 max pool", "global pool", "elementwise")
+        for name in (
+            "requantized back to back",
+            "fp8 gated gemm",
+            "int8 max pool",
+            "global pool",
+            "elementwise",
+        )
     ),
     launch(conv((150, 131), (16, 40), batch=2), "int8", "int8", "float16"),
 ]

@@ -8,7 +8,7 @@ from tvm_cutlass_eval.ir.dtypes import EIGHT_BITS, FP8
 from tvm_cutlass_eval.kernels.binding import ELEMENTS, constant, epilogue_arguments, epilogue_steps, padded
 from tvm_cutlass_eval.kernels.jit.headers import ACTIVATION_CODES
 from tvm_cutlass_eval.plan.plan import Launch
-from tvm_cutlass_eval.plan.workload import REQUANTIZE, Conv2d, Epilogue, Matmul, Workload
+from tvm_cutlass_eval.plan.workload import REQUANTIZE, Epilogue, Workload
 
 _STORED_TYPES = ELEMENTS | {"int8": "int8_t", "uint8": "uint8_t", FP8: "__nv_fp8_e4m3"}
 _ALL_ONES = 0xFFFFFFFF
@@ -38,15 +38,23 @@ def inverse_encoding(launch: Launch) -> dict[str, float]:
     return {"scale": 1 / scale, "zero_point": zero_point}
 
 
-def converting_epilogue(epilogue: Epilogue, launch: Launch, padded_channels: int) -> dict[str, Any]:
-    """The fields `epilogue` and `conversions`, with all that can be folded into the scale and the bias."""
+def converting_epilogue(
+    epilogue: Epilogue, launch: Launch, padded_channels: int, order: np.ndarray | slice = slice(None)
+) -> dict[str, Any]:
+    """The fields `epilogue` and `conversions`, with all that can be folded into the scale and the bias.
+
+    `order` is that in which the kernel wants their channels.
+    """
     if not launch.workload.is_quantized:
         return {"epilogue": epilogue_arguments(epilogue, launch, padded_channels)}
-    steps, (scale, bias) = epilogue_steps(epilogue, launch), _scale_and_bias(epilogue, launch)
+    steps, (scale, bias) = epilogue_steps(epilogue, launch), _scale_and_bias(launch)
     out_scale, out_zero_point = encoding(launch, "y")
     conversions: dict[str, Any] = {}
     unit = 1.0  # of the values in the epilogue
-    if epilogue.activation in (None, "relu") and epilogue.residual != "multiply" and not out_zero_point:
+    is_homogeneous = (
+        epilogue.activation in (None, "relu") and "multiply" not in launch.workload.epilogue_steps
+    )
+    if is_homogeneous and not out_zero_point:
         unit = out_scale
         is_relu_last = epilogue.activation and not epilogue.residual_is_last
         if is_relu_last and launch["y"].dtype in EIGHT_BITS:
@@ -61,17 +69,18 @@ def converting_epilogue(epilogue: Epilogue, launch: Launch, padded_channels: int
         conversions |= {"step": step / unit, "lowest": lowest, "highest": highest}
         unit = step
     conversions["scale"], steps["bias"] = (
-        constant(padded((each / unit).astype(np.float32), (padded_channels,))) for each in (scale, bias)
+        constant(padded((each[order] / unit).astype(np.float32), (padded_channels,)))
+        for each in (scale, bias)
     )
     return {"epilogue": steps, "conversions": conversions}
 
 
-def _scale_and_bias(epilogue: Epilogue, launch: Launch) -> tuple[np.ndarray, np.ndarray]:
+def _scale_and_bias(launch: Launch) -> tuple[np.ndarray, np.ndarray]:
     """From what a kernel holds before its epilogue to real values. A layer sums x with its zero point in."""
-    channels, (x_scale, zero_point) = launch["y"].shape[-1], encoding(launch, "x")
-    given = {operand.name for operand in launch.workload.inputs}
+    given, (x_scale, zero_point) = {operand.name for operand in launch.workload.inputs}, encoding(launch, "x")
+    channels = launch["weight"].shape[0] if "weight" in given else launch["y"].shape[-1]
     scale = np.full(channels, x_scale) * (launch["scale"].constant() if "scale" in given else 1)
-    bias = np.zeros(channels) + (launch["bias"].constant() if epilogue.has_bias else 0)
-    if zero_point and isinstance(launch.workload, Conv2d | Matmul):
+    bias = np.zeros(channels) + (launch["bias"].constant() if "bias" in given else 0)
+    if zero_point and "weight" in given:
         bias -= zero_point * scale * launch["weight"].constant().reshape(channels, -1).sum(1, np.int64)
     return scale, bias

@@ -21,7 +21,7 @@ from tvm_cutlass_eval.target import resolve_target
 
 _FP8_CAPABILITY = 89
 _IN_EPILOGUES = ACTIVATION_OPERATORS | {"add", "multiply"}
-_EPILOGUE_STEPS = 3
+_EPILOGUE_STEPS = 4  # a bias, a slice, an activation and a residual
 
 
 def keep_activation_pairs(graph: Graph) -> None:
@@ -96,7 +96,7 @@ def _is_taken(node: Node) -> bool:
 
 
 def _is_written_by_us(x: Node, steps: int = _EPILOGUE_STEPS) -> bool:
-    if x.op in _IN_EPILOGUES and steps:
+    if x.op in _IN_EPILOGUES | MOVES and steps:
         return any(_is_written_by_us(arg, steps - 1) for arg in x.args)
     return x.op in ("dequantize", "matmul", "mean", "nn.conv2d")
 

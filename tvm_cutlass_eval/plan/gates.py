@@ -8,11 +8,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from tvm_cutlass_eval.ir.dtypes import EIGHT_BITS
 from tvm_cutlass_eval.plan import views
 from tvm_cutlass_eval.plan.plan import Launch, Plan
-from tvm_cutlass_eval.plan.workload import Elementwise, Epilogue, GatedMatmul, Matmul
+from tvm_cutlass_eval.plan.workload import REQUANTIZE, Elementwise, Epilogue, GatedMatmul, Matmul
 
-Half = tuple[np.ndarray, np.ndarray]  # a weight and its bias
+Half = Sequence[np.ndarray]  # a weight, its scale if it has one, and its bias
 
 
 def join_gates(plan: Plan, has_kernel: Callable[[GatedMatmul], bool]) -> Plan:
@@ -37,7 +38,7 @@ def _joined(first: Launch, second: Launch) -> Launch | None:
     layer, combining = first.workload, second.workload
     if not (isinstance(layer, Matmul) and isinstance(combining, Matmul | Elementwise)):
         return None
-    if layer.is_quantized or combining.is_quantized:
+    if first["y"].dtype in EIGHT_BITS or REQUANTIZE in (*layer.epilogue.steps, *combining.epilogue.steps):
         return None
     gates = [each for each in (layer.epilogue, combining.epilogue) if each.activation]
     if len(gates) != 1 or layer.epilogue.residual or combining.epilogue.steps[-1:] != ("multiply",):
@@ -49,8 +50,15 @@ def _joined(first: Launch, second: Launch) -> Launch | None:
         return None
     gate = Epilogue((str(gates[0].activation),), gates[0].slope)
     workload = GatedMatmul(dtype=layer.dtype, m=layer.m, n=second["y"].shape[-1], k=layer.k, gate=gate)
-    constants = (views.constant_rows(np.concatenate(parts)) for parts in zip(*halves, strict=True))
-    return Launch(workload, (first["x"], *constants), second.outputs, first.layers + second.layers)
+    workload = workload.with_dtypes(layer.dtype, None, second["y"].dtype)
+    constants = (
+        views.constant_rows(np.concatenate(parts).astype(operand.dtype, copy=False))
+        for operand, *parts in zip(workload.inputs[1:], *halves, strict=False)
+    )
+    encodings = ((first if each.name == "x_encoding" else second)[each.name] for each in workload.encodings)
+    return Launch(
+        workload, (first["x"], *constants, *encodings), second.outputs, first.layers + second.layers
+    )
 
 
 def _two_layers(first: Launch, second: Launch) -> Sequence[Half]:
@@ -59,6 +67,10 @@ def _two_layers(first: Launch, second: Launch) -> Sequence[Half]:
         return ()
     if first["y"].shape != second["y"].shape:
         return ()
+    if first["x"].dtype in EIGHT_BITS and any(
+        first["x_encoding"].constant() != second["x_encoding"].constant()
+    ):
+        return ()
     is_gate_first = first.workload.epilogue_steps[-1:] not in ((), ("bias",))
     return [_constants(each) for each in ((first, second) if is_gate_first else (second, first))]
 
@@ -66,21 +78,18 @@ def _two_layers(first: Launch, second: Launch) -> Sequence[Half]:
 def _split_layer(first: Launch, second: Launch) -> Sequence[Half]:
     """One layer whose result is cut in two."""
     whole, (rows, width) = first["y"], second["y"].shape
-    if (
-        len(second.inputs) != 2
-        or len(second.workload.epilogue_steps) != 2
-        or whole.shape != (rows, 2 * width)
-    ):
+    operands = second.inputs[: len(second.inputs) - len(second.workload.encodings)]
+    if len(operands) != 2 or len(second.workload.epilogue_steps) != 2 or whole.shape != (rows, 2 * width):
         return ()
-    starts = [view.offset - whole.offset for view in second.inputs]
+    starts = [view.offset - whole.offset for view in operands]
     parts = (views.sliced(whole, 1, start, width) for start in starts)
-    if sorted(starts) != [0, width] or not all(map(views.same_place, second.inputs, parts)):
+    if sorted(starts) != [0, width] or not all(map(views.same_place, operands, parts)):
         return ()
-    weight, bias = _constants(first)
-    return [(weight[start : start + width], bias[start : start + width]) for start in starts]
+    return [[each[start : start + width] for each in _constants(first)] for start in starts]
 
 
 def _constants(launch: Launch) -> Half:
     weight = launch["weight"].constant()
     has_bias = "bias" in launch.workload.epilogue_steps
-    return weight, launch["bias"].constant() if has_bias else np.zeros(len(weight), weight.dtype)
+    scale = [launch["scale"].constant()] if launch["weight"].dtype in EIGHT_BITS else []
+    return weight, *scale, launch["bias"].constant() if has_bias else np.zeros(len(weight))

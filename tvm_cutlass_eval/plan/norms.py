@@ -33,6 +33,8 @@ def _shared(norm: Launch, launches: Sequence[Launch], has_kernel: HasKernel) -> 
     """The launches that take its place, by the identity of those that they replace."""
     x, y, workload = norm["x"], norm["y"], norm.workload
     assert isinstance(workload, LayerNorm)
+    if workload.is_quantized:
+        return None
     if workload.run_time_weights or x.dtype == "float32" or x.shape[1] % moment_columns(x.shape[1]):
         return None
     writers = [each for each in launches if any(view.buffer is x.buffer for view in each.outputs)]

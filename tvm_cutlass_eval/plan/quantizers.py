@@ -75,5 +75,5 @@ def _converts(workload: w.Workload | None) -> bool:
 
 
 def _decodable(step: OperatorGroup) -> list[Node]:
-    is_in_floats = isinstance(step.workload, w.Conv2d | w.Matmul) and not is_quantized_layer(step.nodes[0])
-    return [each for each in (None if is_in_floats else step.x, step.residual) if each]
+    reads_bytes = isinstance(step.workload, w.Elementwise | w.GlobalPool) or is_quantized_layer(step.nodes[0])
+    return [each for each in (step.x if reads_bytes else None, step.residual) if each]

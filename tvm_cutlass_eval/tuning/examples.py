@@ -47,7 +47,7 @@ def _quantized_constant(workload: Workload, operand: Operand, random: np.random.
     if operand.dtype in EIGHT_BITS:
         steps = (random.standard_normal(operand.shape, np.float32) / STEP).clip(-127, 127)
         return views.constant_rows((steps if operand.dtype == FP8 else steps.round()).astype(operand.dtype))
-    if operand.name == "weight":
+    if operand.name in ("weight", "gamma", "beta"):
         return _weights(operand, random)
     if operand.name == "scale":
         weight = workload.inputs[1]

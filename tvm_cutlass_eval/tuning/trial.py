@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from tvm_cutlass_eval.ir.dtypes import EIGHT_BITS
+from tvm_cutlass_eval.ir.dtypes import EIGHT_BITS, FP8
 from tvm_cutlass_eval.kernels.call import Call
 from tvm_cutlass_eval.kernels.quantized import element_type
 from tvm_cutlass_eval.link.program import Program
@@ -22,6 +22,7 @@ from tvm_cutlass_eval.tuning.examples import STEP
 # Of the largest value. Rounding the output alone costs a quarter of this; one wrong element costs far more.
 _TOLERANCES = {"float16": 2e-3, "bfloat16": 1.6e-2, "float32": 2e-3}
 _HALF_SUM_TOLERANCE = 3e-2
+_FP8_SUM_TOLERANCE = 4e-3  # the tensor cores keep about 14 bits of such sums
 _REPEATS = 8
 _POISON = 0xFF  # NaN in every floating type
 
@@ -40,13 +41,13 @@ class Trial:
         self._memory = {view.buffer: _poisoned(view.buffer) for view in (*inputs, *outputs)}
         random = torch.Generator("cuda").manual_seed(0)
         workload, values = launch.workload, [self._filled(view, random) for view in launch.inputs]
-        self._expected = (
-            (real_result(workload, values),) if workload.is_quantized else compute(workload, values)
-        )
+        self._expected = (real_result(workload, values),) if workload.encodings else compute(workload, values)
 
     @property
     def tolerance(self) -> float:
         workload = self.launch.workload
+        if workload.dtype == FP8 and workload.flops:
+            return max(_FP8_SUM_TOLERANCE, _TOLERANCES[element_type(workload)])
         return (
             _HALF_SUM_TOLERANCE
             if getattr(workload, "accumulate", "") == "float16"
@@ -69,7 +70,7 @@ class Trial:
 
     def _error(self, view: View, expected: torch.Tensor) -> float:
         given, unavoidable = self._tensor(view), torch.zeros(())
-        if self.launch.workload.is_quantized and view.dtype in EIGHT_BITS:
+        if self.launch.workload.encodings and view.dtype in EIGHT_BITS:
             # Only what exceeds the distance to the nearest value that the type holds.
             encoding = torch.tensor(self.launch["y_encoding"].constant(), device=given.device)
             nearest = decoded(encoded(expected, encoding, view.dtype), encoding)

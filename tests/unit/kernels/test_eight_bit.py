@@ -5,12 +5,12 @@ import pytest
 import torch
 
 from tests.support.eight_bit_cases import FAVOURITES, SOME_KERNELS, all_cases
+from tests.support.kernel_cases import needs_hopper
 from tvm_cutlass_eval.kernels import catalogue
 from tvm_cutlass_eval.kernels.hopper.weights import channel_order
 from tvm_cutlass_eval.kernels.quantized import converting_epilogue
 from tvm_cutlass_eval.plan.contracts import check_launch
 from tvm_cutlass_eval.plan.reference import compute
-from tvm_cutlass_eval.plan.workload import Pair
 from tvm_cutlass_eval.target import resolve_target
 from tvm_cutlass_eval.tuning.examples import example_launch
 
@@ -19,7 +19,7 @@ from tvm_cutlass_eval.tuning.examples import example_launch
 def test_every_case_keeps_its_contract_and_has_a_kernel_that_fits(arch):
     target = resolve_target(arch)
     for name, launch, _ in all_cases():
-        if arch == "sm_90a" or not isinstance(launch.workload, Pair):
+        if arch == "sm_90a" or not needs_hopper(launch.workload):
             check_launch(launch)
             (call,) = catalogue.bind(launch, catalogue.candidates(launch, target)[0], target)
             assert call.shared_bytes <= target.shared_bytes, name

@@ -82,6 +82,22 @@ def test_a_batch_norm_of_either_sign_folds_into_the_scales(tmp_path):
     assert layer.workload.tensor_dtypes == ("int8",) * 3
 
 
+@pytest.mark.parametrize("form", ["int8", "fp8"])
+@pytest.mark.parametrize("is_one_layer", [False, True])
+def test_a_norm_and_a_gated_layer_write_8_bits_in_a_launch_each(form, is_one_layer, tmp_path):
+    graph = QuantizedGraph(FORMS[form])
+    gamma, beta = np.full(96, 1.25, np.float32), np.full(96, 0.125, np.float32)
+    x = graph.pair(graph.add("LayerNormalization", graph.input("x", (200, 96)), gamma, beta))
+    if is_one_layer:
+        gate, values = graph.add("Split", graph.linear(x, 96, 256), axis=1, num_outputs=2, outputs=2)
+    else:
+        gate, values = graph.linear(x, 96, 128), graph.linear(x, 96, 128)
+    graph.pair(graph.add("Mul", graph.add("Relu", gate), values), 1 / 4)
+    norm, gated, _ = checked_plan(graph.load(tmp_path), most_flips=0.05, step=2).launches
+    assert (norm.workload.op, gated.workload.op) == ("layer_norm", "gated_matmul")
+    assert norm["y"].dtype == gated["weight"].dtype == gated["y"].dtype in EIGHT_BITS
+
+
 def depthwise(graph, x):
     return graph.conv(x, 32, 32, kernel=3, group=32)
 

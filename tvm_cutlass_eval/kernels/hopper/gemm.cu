@@ -6,9 +6,9 @@
 // tiles side by side, and fetch their activations once for both. Sharing weights in that way gains nothing.
 #include <cutlass/arch/reg_reconfig.h>
 
-#include "epilogue.cuh"
 #include "hopper/pipeline.cuh"
 #include "hopper/row_norm.cuh"
+#include "hopper/runs.cuh"
 #include "hopper/upcoming.cuh"
 #include "hopper/weights.cuh"
 #include "hopper/wgmma.cuh"
@@ -16,7 +16,7 @@
 using cutlass::arch::NamedBarrier;
 
 struct Arguments {
-  TensorMap input;    // depth, rows, batch
+  TensorMap input;       // depth, rows, batch
   TensorMap weight_map;  // of RUN_TIME_WEIGHTS: depth, three axes that order a group's rows, groups
   PackedWeights weights;
   Upcoming upcoming;
@@ -37,6 +37,8 @@ struct Arguments {
   Divisor band_works;
   int works_down;
   int band;
+  Conversions conversions;
+  int carry_blocks;  // if it CARRIES, the K blocks between carries
 };
 
 constexpr int CONSUMERS = 2;
@@ -45,8 +47,9 @@ constexpr int TILE_WARPGROUPS = PING_PONG ? 1 : CONSUMERS;
 constexpr int MMAS = TILE_M / WGMMA_M / TILE_WARPGROUPS;  // of one warpgroup, in each step
 constexpr int THREAD_ROWS = 2 * MMAS;
 constexpr int ROW_CHUNKS = TILE_N / GROUP_N;
-constexpr int GATE = GATED ? 2 : 1;  // a gated product's groups alternate: a gate, then its values
-constexpr int K_BLOCK = K_BLOCK_BYTES / sizeof(Element);
+constexpr int CHUNKS = THREAD_ROWS * ROW_CHUNKS;
+constexpr int GATE = GATED ? 2 : 1;  // a gated product's runs alternate: a gate, then its values
+constexpr int K_BLOCK = K_BLOCK_BYTES / sizeof(Input);
 constexpr int A_BYTES = TILE_M * K_BLOCK_BYTES;
 constexpr int B_BYTES = TILE_N * K_BLOCK_BYTES;
 constexpr int B_OFFSET = STAGES * A_BYTES;
@@ -55,21 +58,48 @@ constexpr int PRODUCER_REGISTERS = 40;
 constexpr int CONSUMER_REGISTERS = 232;
 constexpr int PREFETCHING_WARP = 2;  // of the producers' warpgroup
 constexpr int PREFETCH_DELAY_NS = 1000;
+constexpr int LINE_BYTES = 128;  // of the caches
 constexpr uint16_t BOTH_BLOCKS = 0b11;
 
 static_assert(TILE_M % (WGMMA_M * TILE_WARPGROUPS) == 0, "each warpgroup takes whole wgmmas");
 static_assert(TILE_M <= TMA_MAX_BOX, "one copy fetches a tile's rows");
-static_assert(TILE_N % (GATE * GROUP_N) == 0, "each thread takes whole chunks, and each with its gate");
+static_assert(TILE_N % (GATE * RUN * GROUP_N) == 0, "each thread takes whole chunks, and each with its gate");
 static_assert(ROW_CHUNKS % RUN_CHUNKS == 0, "a tile holds whole runs of the moments");
-static_assert(THREAD_ROWS * ROW_CHUNKS * VECTOR <= 192, "more accumulators would spill");
+static_assert(CHUNKS * VECTOR <= (CARRIES ? 128 : 192), "more accumulators would spill");
+static_assert(!IS_BYTE<Addend> || COMBINE == NO_RESIDUAL, "conv.cu takes a residual of bytes");
 static_assert(CONTROL_OFFSET + sizeof(Pipelines<STAGES>) == SHARED_BYTES, "gemm.py disagrees");
 
 enum NamedBarriers { MMA_ORDER };  // ping-pong consumer i waits on MMA_ORDER + i for its turn
 
-using Values = float[THREAD_ROWS * ROW_CHUNKS][VECTOR];
+using Values = float[CHUNKS][VECTOR];
+using Sums = Sum[CHUNKS][VECTOR];
 using Factors = float[THREAD_ROWS];
 
 INLINE void prefetch_to_l1(const void* place) { asm volatile("prefetch.global.L1 [%0];" ::"l"(place)); }
+INLINE void prefetch_to_l2(const void* place) { asm volatile("prefetch.global.L2 [%0];" ::"l"(place)); }
+
+// Sums of fp8 keep only about 14 bits, so each step costs them a share of what they hold. This takes their
+// upper 16 bits away, which needs half the registers of a second set and loses nothing.
+struct Carry {
+  static constexpr uint32_t UPPER_HALF = 0xffff0000;
+  uint32_t pairs[CHUNKS][VECTOR / 2] = {};
+
+  INLINE float held(int chunk, int i) const {
+    return __uint_as_float(i % 2 ? pairs[chunk][i / 2] & UPPER_HALF : pairs[chunk][i / 2] << 16);
+  }
+  INLINE void give_back(Values& sums, int chunk) const {
+    UNROLL for (int i = 0; i < VECTOR; ++i)
+      sums[chunk][i] += held(chunk, i);
+  }
+  INLINE void take(Values& sums, int chunk) {
+    give_back(sums, chunk);
+    UNROLL for (int i = 0; i < VECTOR; i += 2)
+      pairs[chunk][i / 2] =
+          __byte_perm(__float_as_uint(sums[chunk][i]), __float_as_uint(sums[chunk][i + 1]), 0x7632);
+    UNROLL for (int i = 0; i < VECTOR; ++i)
+      sums[chunk][i] -= held(chunk, i);
+  }
+};
 
 INLINE Pipelines<STAGES>& pipelines() { return *shared_at<Pipelines<STAGES>>(CONTROL_OFFSET); }
 
@@ -141,7 +171,7 @@ struct Consumer {
   }
   // What lies past the result's edges reads as its last row or chunk.
   INLINE int readable_channel(const Tile& tile, int chunk) const {
-    return min(tile.channel + int(chunk_column(chunk)), (args.channels - 1) & -VECTOR);
+    return min(tile.channel + int(run_column(chunk)), (args.channels - 1) & -VECTOR);
   }
   INLINE const Element* residual(const Tile& tile, int index) const {
     return residual_row(args.epilogue, min(row(tile, index), args.rows - 1));
@@ -158,7 +188,7 @@ struct Consumer {
                values[index * ROW_CHUNKS + chunk]);
       }
       if (NORMALIZES) rows[index] = statistics_of(args.norm, min(row(tile, index), args.rows - 1));
-      factors[index] = NORMALIZES == X ? rows[index].inverse_deviation : 1.f;
+      factors[index] = NORMALIZES == OF_X ? rows[index].inverse_deviation : 1.f;
     }
     UNROLL for (int chunk = 0; chunk < ROW_CHUNKS; ++chunk) {
       const int channel = readable_channel(tile, chunk);
@@ -171,15 +201,29 @@ struct Consumer {
         const RowStatistics& own = rows[index];
         UNROLL for (int i = 0; i < VECTOR; ++i) {
           float& value = values[index * ROW_CHUNKS + chunk][i];
-          if (NORMALIZES == X) {
+          if (NORMALIZES == OF_X) {
             value = bias[i] * own.deviation - own.mean * response[i];
-          } else if (NORMALIZES == RESIDUAL) {
+          } else if (NORMALIZES == OF_RESIDUAL) {
             value = (value - own.mean * response[i]) * own.inverse_deviation + bias[i];
           } else {
             value = STARTS_FROM_RESIDUAL ? value + bias[i] : bias[i];
           }
         }
       }
+    }
+  }
+
+  // With a tensor in 8 bits the sums start at 0, and the epilogue reads these.
+  INLINE void prefetch_operands(const Tile& tile) const {
+    const int constant = lane_index() * LINE_BYTES / sizeof(float);
+    if (constant < TILE_N) {
+      prefetch_to_l1(args.conversions.scale + tile.channel + constant);
+      prefetch_to_l1(args.epilogue.bias + tile.channel + constant);
+    }
+    const int column = threadIdx.x % ROW_LANES * LINE_BYTES / sizeof(Element);
+    if (COMBINE != NO_RESIDUAL && column < TILE_N && tile.channel + column < args.channels) {
+      UNROLL for (int index = 0; index < THREAD_ROWS; ++index)
+        prefetch_to_l2(residual(tile, index) + tile.channel + column);
     }
   }
 
@@ -193,12 +237,13 @@ struct Consumer {
   }
   INLINE void release(int stage) const { arrive_in_cluster(released + stage * sizeof(uint64_t), released); }
 
-  INLINE void mainloop(Values& values, bool hands_over) {
+  template <class Word>
+  INLINE void mainloop(Word (&values)[CHUNKS][VECTOR], int blocks, bool hands_over) {
     const uint64_t a_start = make_descriptor(shared + first_row() * K_BLOCK_BYTES);
     const uint64_t b_start = make_descriptor(shared + B_OFFSET);
     int done = -1;  // the stage that is free once the multiplications in flight end
     fence_operands(values);
-    ROLLED for (int left = args.k_blocks; left > 0; --left, state.advance(STAGES)) {
+    ROLLED for (int left = blocks; left > 0; --left, state.advance(STAGES)) {
       pipelines().consumer_wait(WEIGHTS, state);
       pipelines().consumer_wait(ACTIVATIONS, state);
       cute::warpgroup_arrive();
@@ -206,8 +251,8 @@ struct Consumer {
         const uint64_t b = advanced(b_start, state.stage * units(B_BYTES) + units(step * STEP_BYTES));
         UNROLL for (int mma = 0; mma < MMAS; ++mma) {
           const int a_offset = units(mma * WGMMA_M * K_BLOCK_BYTES + step * STEP_BYTES);
-          wgmma<TILE_N>(values + 2 * mma * ROW_CHUNKS, ACCUMULATE,
-                        advanced(a_start, state.stage * units(A_BYTES) + a_offset), b);
+          wgmma<TILE_N, gmma::Major::K, Input>(values + 2 * mma * ROW_CHUNKS, ACCUMULATE,
+                                               advanced(a_start, state.stage * units(A_BYTES) + a_offset), b);
         }
       }
       cute::warpgroup_commit_batch();
@@ -219,6 +264,44 @@ struct Consumer {
     cute::warpgroup_wait<0>();
     fence_operands(values);
     release(done);
+  }
+
+  template <class Word>
+  INLINE void multiply(Word (&sums)[CHUNKS][VECTOR], int work) {
+    if (PING_PONG && work != blockIdx.y) NamedBarrier::sync(CONSUMER_THREADS, MMA_ORDER + id);
+    const bool hands_over = PING_PONG && work + gridDim.y < args.works;
+    if constexpr (CARRIES) {
+      Carry carry;
+      ROLLED for (int left = args.k_blocks;; left -= args.carry_blocks) {
+        const bool is_last = left <= args.carry_blocks;
+        mainloop(sums, min(left, args.carry_blocks), hands_over && is_last);
+        if (is_last) break;
+        UNROLL for (int chunk = 0; chunk < CHUNKS; ++chunk)
+          carry.take(sums, chunk);
+      }
+      UNROLL for (int chunk = 0; chunk < CHUNKS; ++chunk)
+        carry.give_back(sums, chunk);
+    } else {
+      mainloop(sums, args.k_blocks, hands_over);
+    }
+  }
+
+  // Gives the products with their bias, and what each row is yet to be multiplied by.
+  template <bool SCALED = IS_QUANTIZED>
+  INLINE void compute(Values& values, Factors& factors, const Tile& tile, int work) {
+    if constexpr (SCALED) {
+      prefetch_operands(tile);
+      Sums sums = {};
+      fence_operands(sums);  // so that they are cleared before the wait
+      multiply(sums, work);
+      scale_sums<ROW_CHUNKS>(sums, args.conversions.scale + tile.channel, args.epilogue.bias + tile.channel,
+                             values);
+      UNROLL for (float& factor : factors)
+        factor = 1.f;
+    } else {
+      start(values, factors, tile);
+      multiply(values, work);
+    }
   }
 
   INLINE void epilogue(Values& values, const Factors& factors, const Tile& tile) const {
@@ -236,16 +319,28 @@ struct Consumer {
         UNROLL for (int chunk = 0; chunk < ROW_CHUNKS; ++chunk)
           others[chunk] = load(source, readable_channel(tile, chunk));
       }
-      Element* row_start = static_cast<Element*>(args.output) +
-                           (int64_t(tile.batch) * args.rows + result_row) * args.output_pitch;
+      Output* row_start = static_cast<Output*>(args.output) +
+                          (int64_t(tile.batch) * args.rows + result_row) * args.output_pitch;
       MomentWriter moments;
-      UNROLL for (int chunk = 0; chunk < ROW_CHUNKS; chunk += GATE) {
-        float result[1][VECTOR];
-        UNROLL for (int i = 0; i < VECTOR; ++i)
-          result[0][i] = values[index * ROW_CHUNKS + chunk][i] * factors[index];
-        apply_epilogue(result, steps, [&](int) { return others[chunk]; });
-        UNROLL for (int i = 0; i < (GATED ? VECTOR : 0); ++i)
-          result[0][i] *= values[index * ROW_CHUNKS + chunk + GATE - 1][i] * factors[index];
+      UNROLL for (int chunk = 0; chunk < ROW_CHUNKS; chunk += GATE * RUN) {
+        float result[RUN][VECTOR];
+        auto value = [&](int part, int i) {
+          return values[index * ROW_CHUNKS + chunk + part][i] * factors[index];
+        };
+        auto each = [&](auto function) {
+          UNROLL for (int part = 0; part < RUN; ++part) {
+            UNROLL for (int i = 0; i < VECTOR; ++i)
+              result[part][i] = function(part, i);
+          }
+        };
+        each(value);
+        apply_epilogue(result, steps, [&](int part) {
+          return Encoded<Element>{others[chunk + part],
+                                  {IS_QUANTIZED ? args.conversions.residual.scale : 1.f}};
+        });
+        if (GATED) each([&](int part, int i) { return result[part][i] * value((GATE - 1) * RUN + part, i); });
+        if (RESCALES)
+          each([&](int part, int i) { return in_steps(result[part][i], args.conversions.output); });
         if (KEEPS_MOMENTS) {
           moments.add(result[0]);
           const int run = (tile.channel / GROUP_N + chunk) / RUN_CHUNKS;
@@ -257,8 +352,9 @@ struct Consumer {
           UNROLL for (int i = 0; i < VECTOR; ++i)
             result[0][i] *= gamma[i];
         }
-        const int channel = tile.channel / GATE + chunk_column(chunk / GATE);
-        store(row_start, channel, result[0], is_own && channel < args.channels / GATE);
+        const int channel = tile.channel / GATE + run_column(chunk / GATE);
+        store_output<RUN>(row_start, channel, result, args.conversions,
+                          is_own && channel < args.channels / GATE);
       }
     }
   }
@@ -271,9 +367,7 @@ struct Consumer {
       const Tile tile(args, work);
       Values values;
       Factors factors;
-      start(values, factors, tile);
-      if (PING_PONG && work != blockIdx.y) NamedBarrier::sync(CONSUMER_THREADS, MMA_ORDER + id);
-      mainloop(values, PING_PONG && work + gridDim.y < args.works);
+      compute(values, factors, tile, work);
       epilogue(values, factors, tile);
       if (PING_PONG) state.skip(args.k_blocks, STAGES);
     }

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tvm_cutlass_eval.ir.dtypes import element_bytes
+from tvm_cutlass_eval.ir.dtypes import EIGHT_BITS, FP8, element_bytes
 from tvm_cutlass_eval.ir.sizes import is_symbolic, smaller
 from tvm_cutlass_eval.kernels.binding import (
     as_matmul,
@@ -19,10 +19,12 @@ from tvm_cutlass_eval.kernels.call import Address, Kernel, KernelCall, TensorMap
 from tvm_cutlass_eval.kernels.family import HOPPER, Family
 from tvm_cutlass_eval.kernels.hardware import GROUP_N, K_BLOCK_BYTES, WARPGROUP_THREADS
 from tvm_cutlass_eval.kernels.hopper.gemm_choices import FAMILY_NAME, Product, ranked, stage_count
-from tvm_cutlass_eval.kernels.hopper.layout import pipelines_bytes
+from tvm_cutlass_eval.kernels.hopper.layout import chunk_run, pipelines_bytes
 from tvm_cutlass_eval.kernels.hopper.weights import packed_weights
+from tvm_cutlass_eval.kernels.quantized import converting_epilogue, element_type, type_defines
 from tvm_cutlass_eval.plan.plan import Launch, View
 from tvm_cutlass_eval.plan.workload import (
+    REQUANTIZE,
     BatchMatmul,
     Conv2d,
     Epilogue,
@@ -49,14 +51,14 @@ def accepts(workload: Workload) -> bool:
     product = _bare(workload)
     if not isinstance(product, Matmul | BatchMatmul | GatedMatmul) or is_symbolic([product.n, product.k]):
         return False
-    if product.is_quantized:
+    if product.is_quantized and (isinstance(workload, NormedMatmul) or not _takes_types(product)):
         return False
     if isinstance(workload, NormedMatmul):
         if product.m < _LEAST_SIDE or not _LEAST_NORMED_FLOPS <= product.flops <= _MOST_NORMED_FLOPS:
             return False
     elif isinstance(product, Matmul) and not product.run_time_weights and not _is_large(product):
         return False
-    has_whole_groups = product.n % GROUP_N == 0 or not (
+    has_whole_groups = product.n % (chunk_run(product) * GROUP_N) == 0 or not (
         product.has_run_time_weights or isinstance(product, GatedMatmul)
     )
     return has_whole_groups and getattr(product, "accumulate", "float32") == "float32"
@@ -66,12 +68,25 @@ def _bare(workload: Workload) -> Workload:
     return as_matmul(workload.layer if isinstance(workload, NormedMatmul) else workload)
 
 
+def _takes_types(product: Workload) -> bool:
+    """A residual of bytes, and a requantisation before it, are hopper/conv.cu's."""
+    epilogue = getattr(product, "epilogue", Epilogue())
+    return REQUANTIZE not in epilogue.steps and not (
+        epilogue.residual and product.tensor_dtypes[1] in EIGHT_BITS
+    )
+
+
 def _is_large(matmul: Matmul) -> bool:
     """Else hopper/conv.cu is faster: it starts sooner, keeps few weights, and fetches a residual ahead."""
     has_arithmetic = matmul.epilogue.activation not in (None, "relu")
     depth = _LEAST_SIDE if has_arithmetic else _LEAST_DEPTH
     depth = _LEAST_DEPTH_WITH_RESIDUAL if matmul.epilogue.residual else depth
-    return matmul.flops >= _LEAST_FLOPS and min(matmul.m, matmul.n) >= _LEAST_SIDE and matmul.k >= depth
+    depth = (
+        min(depth, _LEAST_DEPTH) if matmul.dtype == FP8 else depth
+    )  # for which conv.cu has only small tiles
+    speed = 2 if matmul.dtype in EIGHT_BITS else 1
+    is_wide = min(matmul.m, matmul.n) >= _LEAST_SIDE
+    return is_wide and matmul.flops >= speed * _LEAST_FLOPS and matmul.k >= speed * depth
 
 
 def accepts_views(launch: Launch) -> bool:
@@ -94,20 +109,23 @@ def product_of(workload: Workload) -> Product:
         epilogue=product.gate
         if isinstance(product, GatedMatmul)
         else getattr(product, "epilogue", Epilogue()),
-        tile_multiple=moment_columns(product.n) if keeps_moments else GROUP_N * (1 + is_gated),
+        tile_multiple=moment_columns(product.n)
+        if keeps_moments
+        else chunk_run(product) * GROUP_N * (1 + is_gated),
+        is_quantized=product.is_quantized,
+        is_fp8=product.dtype == FP8,
     )
 
 
 def bind(workload: Workload, launch: Launch, kernel: Kernel, target: Target) -> tuple[KernelCall, ...]:
     tile_m, tile_n, cluster = kernel["tile_m"], kernel["tile_n"], kernel["cluster"]
-    product, (matrices, bias) = product_of(workload), _operands(launch, tile_m, tile_n)
+    product = product_of(workload)
     down, across = product.works(tile_m, tile_n, cluster)
     band = _BAND_ROWS // tile_m
-    steps = epilogue_steps(product.epilogue, launch)
     arguments: dict[str, Any] = {
-        **matrices,
+        **_matrices(launch, tile_m, tile_n),
         "output": Address.of(launch["y"]),
-        "epilogue": steps | ({"bias": Address.of(bias)} if bias else {}),
+        **_epilogue(launch, product, across * cluster * tile_n),
         "norm": _norm_arguments(launch, product),
         "output_pitch": launch["y"].pitch,
         "rows": product.m,
@@ -118,9 +136,11 @@ def bind(workload: Workload, launch: Launch, kernel: Kernel, target: Target) -> 
         "band_works": band * across,
         "works_down": down,
         "band": band,
+        "carry_blocks": product.carry_blocks,
     }
     stages = stage_count(tile_m, tile_n)
     shared_bytes = stages * (tile_m + tile_n) * K_BLOCK_BYTES + pipelines_bytes(stages)
+    steps = arguments["epilogue"]
     combine = 0 if product.starts_from_residual else steps.get("combine", 0)
     defines = {
         "TILE_M": tile_m,
@@ -134,13 +154,16 @@ def bind(workload: Workload, launch: Launch, kernel: Kernel, target: Target) -> 
         "STARTS_FROM_RESIDUAL": product.starts_from_residual,
         "COMBINE": combine,
         "RESIDUAL_IS_LAST": bool(combine) and product.epilogue.residual_is_last,
+        "CARRIES": product.carries,
+        "RESCALES": launch["y"].dtype in EIGHT_BITS and "output" in arguments["conversions"],
+        **type_defines(workload),
         **_norm_defines(workload, product),
     }
     grid = (cluster, smaller(arguments["works"], target.sm_count // cluster))
     return (
         kernel_call(
             "hopper/gemm.cu",
-            workload.dtype,
+            element_type(workload),
             target,
             defines,
             arguments,
@@ -191,19 +214,26 @@ def _in_column_order(vector: View, is_gated: bool) -> View:
     return View.of_constant(_alternating(vector.constant())) if is_gated else vector
 
 
-def _operands(launch: Launch, tile_m: int, tile_n: int) -> tuple[dict[str, Any], View | None]:
-    """The arguments for the two matrices, and the bias."""
+def _epilogue(launch: Launch, product: Product, padded_channels: int) -> dict[str, Any]:
+    if product.is_quantized:
+        channels = np.arange(product.n)
+        order = _alternating(channels, chunk_run(launch.workload)) if product.is_gated else channels
+        return converting_epilogue(product.epilogue, launch, padded_channels, order)
+    steps = epilogue_steps(product.epilogue, launch)
+    if any(operand.name == "bias" for operand in launch.workload.inputs):
+        steps["bias"] = Address.of(_in_column_order(launch["bias"], product.is_gated))
+    return {"epilogue": steps}
+
+
+def _matrices(launch: Launch, tile_m: int, tile_n: int) -> dict[str, Any]:
     workload = launch.workload
-    bias = launch["bias"] if any(operand.name == "bias" for operand in workload.inputs) else None
     x, weights = (_as_batch(view, isinstance(workload, BatchMatmul)) for view in launch.inputs[:2])
     arguments = {"input": _input_map(x, tile_m), "input_batch_step": x.shape[0] > 1}
     if workload.has_run_time_weights:
         groups = weights.shape[1] // GROUP_N if weights.shape[0] > 1 else 0
-        return arguments | {"weight_map": _weight_map(weights, tile_n), "weight_batch_groups": groups}, bias
+        return arguments | {"weight_map": _weight_map(weights, tile_n), "weight_batch_groups": groups}
     is_gated = isinstance(_bare(workload), GatedMatmul)
-    return arguments | {"weights": _packed(launch["weight"], is_gated)}, bias and _in_column_order(
-        bias, is_gated
-    )
+    return arguments | {"weights": _packed(launch["weight"], is_gated, chunk_run(workload))}
 
 
 def _as_batch(view: View, is_batched: bool) -> View:
@@ -214,14 +244,14 @@ def _as_batch(view: View, is_batched: bool) -> View:
 
 
 @functools.lru_cache(maxsize=16)  # the tuner binds one layer many times
-def _packed(weights: View, is_gated: bool) -> dict[str, Any]:
+def _packed(weights: View, is_gated: bool, run: int) -> dict[str, Any]:
     matrix = weights.constant().reshape(weights.shape[0], -1)
-    return packed_weights(_alternating(matrix) if is_gated else matrix)
+    return packed_weights(_alternating(matrix, run) if is_gated else matrix, run)
 
 
-def _alternating(halves: np.ndarray) -> np.ndarray:
-    """A group of the first half, then one of the second."""
-    return halves.reshape(2, -1, GROUP_N, *halves.shape[1:]).swapaxes(0, 1).reshape(halves.shape)
+def _alternating(halves: np.ndarray, run: int = 1) -> np.ndarray:
+    """A run of groups of the first half, then one of the second."""
+    return halves.reshape(2, -1, run * GROUP_N, *halves.shape[1:]).swapaxes(0, 1).reshape(halves.shape)
 
 
 def _input_map(x: View, tile_m: int) -> TensorMap:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from tvm_cutlass_eval.kernels.binding import ceil_div
 from tvm_cutlass_eval.kernels.call import Kernel
-from tvm_cutlass_eval.kernels.hardware import K_BLOCK_BYTES
+from tvm_cutlass_eval.kernels.hardware import K_BLOCK_BYTES, WARPGROUP_THREADS
 from tvm_cutlass_eval.plan.workload import Epilogue
 from tvm_cutlass_eval.target import KIB, Target
 
@@ -17,6 +17,8 @@ TILES = (
 )  # fmt: skip
 CLUSTERS = (1, 2)
 _RING_BYTES, _MAX_STAGES = 226 * KIB, 8
+_MOST_FP8_BLOCKS = 16  # that the tensor cores sum between carries
+_MOST_CARRIED_SUMS = 128  # of a thread
 
 # The cost model, in cycles. The constants are fitted to an H100's times, to rank kernels.
 _CLUSTER_OVERHEAD = 900
@@ -34,10 +36,21 @@ class Product(NamedTuple):
     is_gated: bool
     epilogue: Epilogue
     tile_multiple: int  # of columns
+    is_quantized: bool = False
+    is_fp8: bool = False
 
     @property
     def starts_from_residual(self) -> bool:
-        return next((step for step in self.epilogue.steps if step != "bias"), "") == "add"
+        first = next((step for step in self.epilogue.steps if step != "bias"), "")
+        return first == "add" and not self.is_quantized
+
+    @property
+    def carries(self) -> bool:
+        return self.is_fp8 and self.k_blocks > _MOST_FP8_BLOCKS
+
+    @property
+    def carry_blocks(self) -> int:
+        return ceil_div(self.k_blocks, ceil_div(self.k_blocks, _MOST_FP8_BLOCKS))
 
     def works(self, tile_m: int, tile_n: int, cluster: int) -> tuple[int, int]:
         """A cluster's pieces of one matrix, down and across."""
@@ -53,6 +66,7 @@ def ranked(product: Product, target: Target) -> list[Kernel]:
         Kernel.of(FAMILY_NAME, tile_m=tile_m, tile_n=tile_n, teams=teams, cluster=cluster)
         for tile_m, tile_n, teams in TILES
         if tile_n % product.tile_multiple == 0
+        if not product.carries or tile_m * tile_n * teams <= 2 * WARPGROUP_THREADS * _MOST_CARRIED_SUMS
         for cluster in CLUSTERS
     ]
     return sorted(kernels, key=lambda kernel: cycles(product, kernel, target))

@@ -21,7 +21,7 @@ from tvm_cutlass_eval.kernels.hardware import (
     SWIZZLE_ROWS,
     WARP_THREADS,
 )
-from tvm_cutlass_eval.plan.workload import Conv2d, Slices
+from tvm_cutlass_eval.plan.workload import Conv2d, Slices, Workload
 from tvm_cutlass_eval.target import KIB, Target
 
 MAX_STEPS, MAX_STAGES = 128, 32  # as conv.cuh has them
@@ -202,9 +202,9 @@ def pipelines_bytes(max_stages: int, refilled: int = 2) -> int:
     return (2 + refilled) * max_stages * BARRIER_BYTES
 
 
-def chunk_run(conv: Conv2d) -> int:
-    """conv.cu's RUN: the chunks of a thread that lie side by side."""
-    return 2 if conv.output.dtype in EIGHT_BITS else 1
+def chunk_run(workload: Workload) -> int:
+    """runs.cuh's RUN: the chunks of a thread that lie side by side."""
+    return 2 if workload.output.dtype in EIGHT_BITS else 1
 
 
 def control_bytes(conv: Conv2d, tile_n: int) -> int:

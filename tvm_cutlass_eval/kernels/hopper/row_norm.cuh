@@ -2,7 +2,7 @@
 #pragma once
 #include "mma.cuh"
 
-enum Normalized { NO_OPERAND, X, RESIDUAL };
+enum Normalized { NO_OPERAND, OF_X, OF_RESIDUAL };
 
 // For each row, a sum and a sum of squares over each run of columns.
 struct Moments {
@@ -32,7 +32,8 @@ INLINE RowStatistics statistics_of(const RowNorm& norm, int row) {
   float2 total = {};
   UNROLL for (int index = 0; index < MOMENT_LOADS; ++index) {
     const int run = index * ROW_LANES + threadIdx.x % ROW_LANES;
-    const float2 part = run < norm.operand.runs ? norm.operand.data[row * norm.operand.pitch + run] : float2{};
+    const float2 part =
+        run < norm.operand.runs ? norm.operand.data[row * norm.operand.pitch + run] : float2{};
     total = {total.x + part.x, total.y + part.y};
   }
   const float mean = sum_lanes<ROW_LANES>(total.x) * (norm.centered ? norm.inverse_width : 0.f);
@@ -52,7 +53,8 @@ struct MomentWriter {
   }
   INLINE void finish_run(const Moments& moments, int row, int run, bool is_own) {
     const float2 whole = {sum_lanes<ROW_LANES>(total.x), sum_lanes<ROW_LANES>(total.y)};
-    if (is_own && run < moments.runs && threadIdx.x % ROW_LANES == 0) moments.data[row * moments.pitch + run] = whole;
+    if (is_own && run < moments.runs && threadIdx.x % ROW_LANES == 0)
+      moments.data[row * moments.pitch + run] = whole;
     total = {};
   }
 };

@@ -1,4 +1,6 @@
-// Layer norm, or RMS norm unless CENTERED, in fp32. The row is in registers, so the variance is taken about the mean.
+// Layer norm, or RMS norm unless CENTERED, in fp32. The row is in registers, so the variance is taken about
+// the mean.
+#include "quantized.cuh"
 #include "simt/row.cuh"
 
 struct Arguments {
@@ -6,6 +8,7 @@ struct Arguments {
   const void* gamma;
   const void* beta;
   float epsilon;
+  Encoding inverse;  // of an output in 8 bits
 };
 
 KERNEL(layer_norm, THREADS) {
@@ -41,6 +44,13 @@ KERNEL(layer_norm, THREADS) {
     unpack(beta[v], shift);
     UNROLL for (int i = 0; i < VECTOR; ++i)
       values[v][i] = fmaf(values[v][i] * scale, gain[i], shift[i]);
-    write_output(args.rows, v, values[v]);
+    if constexpr (IS_BYTE<Output>) {
+      UNROLL for (float& value : values[v])
+        value = in_steps(value, args.inverse);
+      store_output(args.rows.output, int64_t(own_row()) * args.rows.output_pitch + own_channel(v), values + v,
+                   {}, own_row() < args.rows.count && own_channel(v) < channels);
+    } else {
+      write_output(args.rows, v, values[v]);
+    }
   }
 }

@@ -128,6 +128,7 @@ class GatedMatmul(Workload):
     """Of the two halves of x @ weight.T + bias, the first passes the `gate` and multiplies the second."""
 
     tag = "gated_matmul"
+    converts = True
     m: int
     n: int
     k: int
@@ -144,8 +145,8 @@ class GatedMatmul(Workload):
     def _operands(self) -> list[Operand]:
         return [
             self._tensor("x", self.m, self.k),
-            self._weight("weight", 2 * self.n, self.k),
-            self._weight("bias", 2 * self.n),
+            *_with_scale(self._weight("weight", 2 * self.n, self.k)),
+            self._vector("bias", 2 * self.n),
             self._tensor("y", self.m, self.n),
         ]
 

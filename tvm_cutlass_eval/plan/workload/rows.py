@@ -12,9 +12,10 @@ MAX_COPY_AXES = 6
 
 @dataclass(frozen=True, kw_only=True)
 class LayerNorm(Workload):
-    """Over each row, of at most MAX_NORM_CHANNELS."""
+    """Over each row, of at most MAX_NORM_CHANNELS. Only its result may be in 8 bits."""
 
     tag = "layer_norm"
+    converts = True
     rows: int
     channels: int
     epsilon: float
