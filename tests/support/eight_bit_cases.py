@@ -45,6 +45,12 @@ def large(m, n, k, *steps):
     return w.Matmul(m=m, n=n, k=k, epilogue=w.Epilogue(steps), dtype="float16")
 
 
+def quantized_stem(name, dtype):
+    gather, dense, *pools = (kernel_cases.EVERY_KERNEL | kernel_cases.OTHERS)[name].members
+    pools = [replace(pool, dtype=dtype) for pool in pools]
+    return kernel_cases.chained(gather, dense.with_dtypes(dense.dtype, None, dtype), *pools)
+
+
 def pair(rows, channels, dtype="int8", first=kernel_cases.FULL, residual=None, **rest):
     joined = back_to_back(rows, channels, first, RECTIFIED, dtype=dtype, **rest)
     return replace(joined, first=joined.first.with_dtypes(dtype, residual, dtype))
@@ -88,6 +94,10 @@ FAVOURITES = {
     ),
     "fp8 gated gemm": launch(replace(kernel_cases.EVERY_KERNEL["gated"], n=1344), FP8),
     "int8 gated gemm": launch("gated", "int8", None, "float16", x=(STEP, 3)),
+    "int8 whole stem": launch(quantized_stem("pooled stem", "int8")),
+    "fp8 whole stem": launch(quantized_stem("narrow stem", FP8)),
+    "fp8 attention": launch("masked attention", "float16", None, FP8),
+    "int8 attention": launch("attention in three slabs", "float16", None, "int8", y=(0.005, -20)),
     "layer norm": launch("layer norm", "float16", None, FP8),
     "RMS norm": launch("RMS norm", "float16", None, "int8", y=(0.05, 7)),
     "back to back": launch(pair(40_001, (64, 256, 61))),
@@ -105,16 +115,8 @@ FAVOURITES = {
 }
 SANITIZED = [
     *(SOME_KERNELS[name] for name in ("int8 24 in", "int8 odd groups", "fp8 stride 2")),
-    *(
-        FAVOURITES[name]
-        for name in (
-            "requantized back to back",
-            "fp8 gated gemm",
-            "int8 max pool",
-            "global pool",
-            "elementwise",
-        )
-    ),
+    *(FAVOURITES[name] for name in ("requantized back to back", "fp8 gated gemm", "fp8 whole stem")),
+    *(FAVOURITES[name] for name in ("int8 attention", "int8 max pool", "global pool", "elementwise")),
     launch(conv((150, 131), (16, 40), batch=2), "int8", "int8", "float16"),
 ]
 

@@ -83,7 +83,7 @@ def excited(size, channels, squeezed, **rest):
 
 def chained(first, *others):
     for second in others:
-        first = w.Pair(first=first, second=second, dtype=first.dtype)
+        first = w.Pair(first=first, second=second, dtype=first.output.dtype)
     return first
 
 

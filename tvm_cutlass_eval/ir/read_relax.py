@@ -11,7 +11,7 @@ from tvm import relax
 from tvm_cutlass_eval.ir import build
 from tvm_cutlass_eval.ir.graph import Composite, Graph, Node
 from tvm_cutlass_eval.ir.operators import ALONG_AXIS, ATTENTION, ELEMENTWISE, POOLS, REDUCTIONS
-from tvm_cutlass_eval.ir.quantization import QUANTIZERS
+from tvm_cutlass_eval.ir.quantization import QUANTIZERS, fault
 from tvm_cutlass_eval.ir.relax_form import holds_tensors, is_constant, layer_name
 from tvm_cutlass_eval.ir.symbols import Symbols, coefficient
 
@@ -114,6 +114,8 @@ class _Reader:
         args = tuple(_flatten([self.read(arg) for arg in call.args if holds_tensors(arg)]))
         literals = tuple(_plain(arg) for arg in call.args if not holds_tensors(arg))
         attrs = _attributes(call)
+        if op in QUANTIZERS and fault(Node(op, args, *self._type_of(call.ty), attrs)):
+            op = f"unusual.{op}"  # no pass knows that name, so it is left to TVM
         if op in _REBUILT:
             attrs.pop("out_dtype", None)
             result = _tidy(Node(op, args, *self._type_of(call.ty), attrs), literals)

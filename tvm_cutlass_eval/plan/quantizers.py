@@ -71,6 +71,8 @@ def _converts(workload: w.Workload | None) -> bool:
     if isinstance(workload, w.Conv2d | w.Matmul):
         is_depthwise = isinstance(workload, w.Conv2d) and workload.is_depthwise
         return workload.dtype in HALVES and not (workload.run_time_weights or is_depthwise)
+    if isinstance(workload, w.Attention):
+        return workload.head_size % w.alignment("int8") == 0
     return workload is not None and workload.converts
 
 

@@ -90,7 +90,7 @@ def _problem(workload: Workload) -> Workload:
     workload = as_matmul(workload)
     changes: dict[str, Any] = {"epilogue": Epilogue()} if hasattr(workload, "epilogue") else {}
     if isinstance(workload, Attention):
-        changes = {"mask_is_fp32": False, "head_group": 1}
+        changes = {"mask_is_fp32": False, "head_group": 1, "out_dtype": ""}
     if isinstance(workload, Pair):
         changes = {"first": _problem(workload.first), "second": _problem(workload.second)}
     return replace(workload, dtype="float16" if workload.dtype == "bfloat16" else workload.dtype, **changes)

@@ -16,13 +16,14 @@ from tvm_cutlass_eval.link.program import Program
 from tvm_cutlass_eval.measure.replay import captured, replay_us
 from tvm_cutlass_eval.plan.plan import Buffer, Launch, Plan, View
 from tvm_cutlass_eval.plan.reference import compute, decoded, encoded, real_result
-from tvm_cutlass_eval.plan.workload import Layout
+from tvm_cutlass_eval.plan.workload import Layout, Pair, Workload
 from tvm_cutlass_eval.tuning.examples import STEP
 
 # Of the largest value. Rounding the output alone costs a quarter of this; one wrong element costs far more.
 _TOLERANCES = {"float16": 2e-3, "bfloat16": 1.6e-2, "float32": 2e-3}
 _HALF_SUM_TOLERANCE = 3e-2
 _FP8_SUM_TOLERANCE = 4e-3  # the tensor cores keep about 14 bits of such sums
+_FP8_SPACING = 1 / 8
 _REPEATS = 8
 _POISON = 0xFF  # NaN in every floating type
 
@@ -75,6 +76,9 @@ class Trial:
             encoding = torch.tensor(self.launch["y_encoding"].constant(), device=given.device)
             nearest = decoded(encoded(expected, encoding, view.dtype), encoding)
             given, unavoidable = decoded(given, encoding), (nearest - expected).abs()
+        elif _rounds_floats_to_bytes(self.launch.workload):
+            expected = expected.float()  # it is in steps already, and one of them may have tipped
+            unavoidable = expected.abs().clamp(min=1) * _FP8_SPACING if view.dtype == FP8 else torch.ones(())
         error = ((given.float() - expected).abs() - unavoidable).max() / expected.abs().max()
         # A kernel may also write the padding of its rows.
         is_rows = self.launch.workload.output.layout is Layout.ROWS
@@ -97,6 +101,12 @@ class Trial:
             values = encoded(values, values.new_tensor([STEP, 0]), view.dtype)
         self._tensor(replace(view, shape=distinct)).copy_(values)
         return self._tensor(view)
+
+
+def _rounds_floats_to_bytes(workload: Workload) -> bool:
+    return (
+        isinstance(workload, Pair) and workload.is_quantized and workload.members[0].dtype not in EIGHT_BITS
+    )
 
 
 def _poisoned(buffer: Buffer) -> torch.Tensor:

@@ -1,13 +1,14 @@
 // Attention in one pass, with a running softmax, on CuTe's mma.sync atoms. A warp owns 16 queries, and the
 // block streams keys and values through shared memory. HEAD is the head size rounded up to 16.
 #include "ampere/warp_mma.cuh"
-#include "attention.cuh"
+#include "attention_output.cuh"
 
 struct Arguments {
   HeadTensor q;
   HeadTensor k;
   HeadTensor v;
   Problem problem;
+  Encoding inverse;  // of an output in 8 bits
 };
 
 constexpr int THREADS = WARPS * WARP_THREADS;
@@ -109,5 +110,5 @@ KERNEL(attention, THREADS) {
     softmax.exponentiate(scores, weights, sums);
     weigh_values(sums, weights, key_tile(first) + KEYS * PITCH);
   }
-  softmax.store_output(sums);
+  store_attention(softmax, sums, args.inverse);
 }

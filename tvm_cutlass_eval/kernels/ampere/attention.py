@@ -7,6 +7,7 @@ from tvm_cutlass_eval.kernels.binding import ceil_div, kernel_call, round_up
 from tvm_cutlass_eval.kernels.call import Kernel, KernelCall
 from tvm_cutlass_eval.kernels.family import Family
 from tvm_cutlass_eval.kernels.hardware import MMA_K, MMA_M, PIECE_BYTES, WARP_THREADS
+from tvm_cutlass_eval.kernels.quantized import inverse_encoding, type_defines
 from tvm_cutlass_eval.plan.plan import Launch
 from tvm_cutlass_eval.plan.workload import Attention
 from tvm_cutlass_eval.target import Target
@@ -31,10 +32,12 @@ def bind(workload: Attention, launch: Launch, kernel: Kernel, target: Target) ->
     warps, keys = kernel["warps"], kernel["keys"]
     arguments = {name: head_tensor(view) for name, view in zip("qkv", launch.inputs, strict=False)}
     arguments["problem"] = problem(workload, launch, MMA_M * warps)
+    arguments["inverse"] = inverse_encoding(launch)
     defines = {
         "HEAD": round_up(workload.head_size, MMA_K),
         "WARPS": warps,
         "KEYS": keys,
+        **type_defines(workload),
         "MASKED": workload.masked,
         "MASK_IS_FP32": workload.mask_is_fp32,
     }

@@ -1,11 +1,11 @@
 // Attention for Hopper in 16-bit types, from CuTe's TMA and wgmma atoms. HEAD is the head size rounded up
 // to 32.
 //
-// A warpgroup owns 64 queries, and the block's warpgroups share a ring of keys and values. While one computes a
-// tile's softmax, another has the tensor cores. One of their threads fetches, since a warp for that alone
-// would cost the others a quarter of their registers. Where every run of queries sees the same number of tiles,
-// a block may stay for several, and the ring runs on from one into the next.
-#include "attention.cuh"
+// A warpgroup owns 64 queries, and the block's warpgroups share a ring of keys and values. While one computes
+// a tile's softmax, another has the tensor cores. One of their threads fetches, since a warp for that alone
+// would cost the others a quarter of their registers. Where every run of queries sees the same number of
+// tiles, a block may stay for several, and the ring runs on from one into the next.
+#include "attention_output.cuh"
 #include "hopper/pipeline.cuh"
 #include "hopper/wgmma.cuh"
 
@@ -21,6 +21,7 @@ struct Arguments {
   Divisor stages;
   int ring_offset;
   int control_offset;
+  Encoding inverse;  // of an output in 8 bits
 };
 
 // A tile lies in shared memory as slabs of columns, each as wide as its swizzle.
@@ -126,7 +127,8 @@ struct Consumer {
     cute::warpgroup_arrive();
   }
   INLINE void pass_turn() const {
-    if (takes_turns()) NamedBarrier::arrive(2 * WARPGROUP_THREADS, warpgroup() + 1 == WARPGROUPS ? 0 : warpgroup() + 1);
+    if (takes_turns())
+      NamedBarrier::arrive(2 * WARPGROUP_THREADS, warpgroup() + 1 == WARPGROUPS ? 0 : warpgroup() + 1);
   }
   INLINE void commit_products() const {
     cute::warpgroup_commit_batch();
@@ -183,7 +185,7 @@ struct Consumer {
     weigh_values(sums, weights, values_of(weighed));
     commit_products();
     finish_values(sums, weights, weighed);
-    softmax.store_output(sums);
+    store_attention(softmax, sums, args.inverse);
   }
 
   INLINE void run() {
@@ -201,7 +203,8 @@ KERNEL(hopper_attention, THREADS, MIN_BLOCKS) {
   Control& control = control_of(args);
   const int warp = warp_uniform(warp_index());
   const int tiles = (first.end_key + KEYS - 1) / KEYS;
-  const int own_queries = gridDim.x < args.works ? QUERIES : min(QUERIES, problem.queries - first.first_query);
+  const int own_queries =
+      gridDim.x < args.works ? QUERIES : min(QUERIES, problem.queries - first.first_query);
   const int busy_warpgroups = (own_queries + WGMMA_M - 1) / WGMMA_M;
   if (warp == PRODUCER_WARP && cute::elect_one_sync()) {
     prefetch_tensor_map(args.k);

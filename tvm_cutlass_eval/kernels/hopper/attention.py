@@ -14,6 +14,7 @@ from tvm_cutlass_eval.kernels.hardware import (
     WGMMA_M,
 )
 from tvm_cutlass_eval.kernels.hopper.layout import EXCLUSIVE_KIB, pipelines_bytes
+from tvm_cutlass_eval.kernels.quantized import inverse_encoding, type_defines
 from tvm_cutlass_eval.plan.plan import Launch, View
 from tvm_cutlass_eval.plan.workload import Attention
 from tvm_cutlass_eval.target import KIB, Target
@@ -69,6 +70,7 @@ def bind(workload: Attention, launch: Launch, kernel: Kernel, target: Target) ->
         "k": _tensor_map(workload, k, keys),
         "v": _tensor_map(workload, v, keys),
         "problem": problem(workload, launch, WGMMA_M * warpgroups),
+        "inverse": inverse_encoding(launch),
         "works": works,
         "key_tiles": ceil_div(workload.keys, keys),
         "stages": _stages(workload, warpgroups, keys),
@@ -79,6 +81,7 @@ def bind(workload: Attention, launch: Launch, kernel: Kernel, target: Target) ->
         "HEAD": _head(workload),
         "WARPGROUPS": warpgroups,
         "KEYS": keys,
+        **type_defines(workload),
         "MASKED": workload.masked,
         "MASK_IS_FP32": workload.mask_is_fp32,
         "MASK_IS_BY_KEY": by_key,

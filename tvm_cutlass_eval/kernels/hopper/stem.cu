@@ -1,15 +1,17 @@
 // A stem at stride 2 in one launch: the layout change, the convolution, and a max pool if one follows.
 //
-// A block gathers a region of the image into shared memory with four channels to a pixel, the even rows in one
-// plane and the odd rows in another. The windows of neighbouring outputs then start one piece apart, which is
-// how wgmma reads rows that have no swizzle. So the planes are the product's second operand as they lie, and
-// the weights are its first, in registers. The results pass through shared memory, where the pool reads them.
+// A block gathers a region of the image into shared memory with four channels to a pixel, the even rows in
+// one plane and the odd rows in another. The windows of neighbouring outputs then start one piece apart,
+// which is how wgmma reads rows that have no swizzle. So the planes are the product's second operand as they
+// lie, and the weights are its first, in registers. The results pass through shared memory, where the pool
+// reads them.
 #include <cute/arch/copy_sm90.hpp>
 
 #include "hopper/pipeline.cuh"
 #include "hopper/upcoming.cuh"
 #include "hopper/wgmma.cuh"
 #include "larger.cuh"
+#include "quantized.cuh"
 
 struct Arguments {
   const void* input;
@@ -39,11 +41,12 @@ struct Arguments {
   int n_tiles;
   int results_offset;
   unsigned step_descriptors[16];  // the lower word of each, for the first tile
+  Encoding inverse;               // of an output in 8 bits
 };
 
 constexpr int WARPGROUPS = 2;
 constexpr int THREADS = WARPGROUPS * WARPGROUP_THREADS;
-constexpr int TILE_N = 64;   // pixels
+constexpr int TILE_N = 64;  // pixels
 constexpr int PLANES = 2;
 constexpr int GATHERED = 5;  // pieces of one thread
 constexpr int PIECE_PIXELS = 2;
@@ -83,7 +86,8 @@ struct Gathered {
   static INLINE int piece(int index) { return index * WARPGROUP_THREADS + threadIdx.x % WARPGROUP_THREADS; }
 
   INLINE void load(const Arguments& args, const Region& region) {
-    const uint16_t* image = static_cast<const uint16_t*>(args.input) + int64_t(region.image) * args.strides[0];
+    const uint16_t* image =
+        static_cast<const uint16_t*>(args.input) + int64_t(region.image) * args.strides[0];
     UNROLL for (int index = 0; index < GATHERED; ++index) {
       const auto [row, column] = divmod(piece(index), args.plane_pitch);
       const int y = PLANES * (region.conv_top + row) + plane() - args.origin[0];
@@ -93,7 +97,8 @@ struct Gathered {
         const bool inside = has_row && unsigned(x) < args.size[1];
         const int offset = y * args.strides[1] + x * args.strides[2];
         UNROLL for (int channel = 0; channel < PIXEL_SLOTS; ++channel)
-          values[index][pixel][channel] = channel < CHANNELS && inside ? image[offset + channel * args.strides[3]] : 0;
+          values[index][pixel][channel] =
+              channel < CHANNELS && inside ? image[offset + channel * args.strides[3]] : 0;
       }
     }
   }
@@ -162,13 +167,23 @@ INLINE void pool_region(const Arguments& args, const Region& region) {
       UNROLL for (int j = 0; j < WINDOW_W; ++j) {
         const int across = inside(column * args.pool_stride[1] + j, region.conv_left, args.conv_size[1]);
         const int pixel = down * args.plane_pitch.value + across;
-        const Packed<VECTOR> packed = shared_at<Packed<VECTOR>>(args.results_offset + pixel * RESULT_PITCH)[vector];
+        const Packed<VECTOR> packed =
+            shared_at<Packed<VECTOR>>(args.results_offset + pixel * RESULT_PITCH)[vector];
         if (i + j == 0) largest = packed;
         if (i + j > 0) keep_larger(largest, packed);
       }
     }
     const int64_t pixel = (region.image * args.out_size[0] + y) * args.out_size[1] + x;
-    *reinterpret_cast<Packed<VECTOR>*>(static_cast<Element*>(args.output) + pixel * args.output_pitch + channel) = largest;
+    if constexpr (IS_BYTE<Output>) {
+      float values[1][VECTOR];
+      unpack(largest, values[0]);
+      UNROLL for (float& value : values[0])
+        value = in_steps(value, args.inverse);
+      store_output(args.output, pixel * args.output_pitch + channel, values, {});
+    } else {
+      *reinterpret_cast<Packed<VECTOR>*>(static_cast<Element*>(args.output) + pixel * args.output_pitch +
+                                         channel) = largest;
+    }
   }
 }
 
@@ -195,7 +210,8 @@ KERNEL(hopper_stem, THREADS, MIN_BLOCKS) {
     cutlass::arch::fence_view_async_shared();
     __syncthreads();
     fence_operands(weights);
-    ROLLED for (int tile = warp_uniform(threadIdx.x / WARPGROUP_THREADS); tile < args.n_tiles; tile += WARPGROUPS)
+    ROLLED for (int tile = warp_uniform(threadIdx.x / WARPGROUP_THREADS); tile < args.n_tiles;
+                    tile += WARPGROUPS)
       convolve_tile(args, weights, bias, tile);
     __syncthreads();
   }

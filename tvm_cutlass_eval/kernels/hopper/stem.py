@@ -5,11 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tvm_cutlass_eval.ir.dtypes import HALVES
 from tvm_cutlass_eval.kernels.binding import ceil_div, constant, floats, kernel_call, padded, round_up
 from tvm_cutlass_eval.kernels.call import Address, Kernel, KernelCall
 from tvm_cutlass_eval.kernels.family import HOPPER, Family
 from tvm_cutlass_eval.kernels.hardware import PIECE_BYTES, WARPGROUP_THREADS, WGMMA_M
 from tvm_cutlass_eval.kernels.jit.headers import ACTIVATION_CODES
+from tvm_cutlass_eval.kernels.quantized import inverse_encoding, type_defines
 from tvm_cutlass_eval.plan.pairs import members
 from tvm_cutlass_eval.plan.plan import Launch
 from tvm_cutlass_eval.plan.workload import ALIGNMENT, Conv2d, Pair, Pool2d, SpaceToDepth
@@ -86,7 +88,7 @@ class _Region(NamedTuple):
 
 
 def _accepts(pair: Pair) -> bool:
-    if pair.keeps_any or pair.is_quantized or pair.dtype == "float32" or len(pair.members) > 3:
+    if pair.keeps_any or pair.members[0].dtype not in HALVES or len(pair.members) > 3:
         return False
     gather, conv, *pools = pair.members
     return (
@@ -152,6 +154,7 @@ def bind(pair: Pair, launch: Launch, kernel: Kernel, target: Target) -> tuple[Ke
         "output_pitch": launch.outputs[0].pitch,
         "channels": conv.out_channels,
         "slope": conv.epilogue.slope,
+        "inverse": inverse_encoding(convolving),
         "regions": regions,
         "regions_down": region.counts[0],
         "regions_across": region.counts[1],
@@ -167,6 +170,7 @@ def bind(pair: Pair, launch: Launch, kernel: Kernel, target: Target) -> tuple[Ke
     defines = {
         "CHANNELS": gather.channels,
         "RUN": stem.run,
+        **type_defines(conv),
         "STEPS": len(starts),
         "ACTIVATION": ACTIVATION_CODES[conv.epilogue.activation],
         "WINDOW_H": pool.kernel[0],
@@ -175,7 +179,7 @@ def bind(pair: Pair, launch: Launch, kernel: Kernel, target: Target) -> tuple[Ke
     }
     resident = ceil_div(target.sm_count * _blocks_on_an_sm(stem, region, target), stem.runs)
     shape = (min(regions, resident), stem.runs), (THREADS,), region.shared_bytes
-    return (kernel_call("hopper/stem.cu", pair.dtype, target, defines, arguments, *shape),)
+    return (kernel_call("hopper/stem.cu", conv.dtype, target, defines, arguments, *shape),)
 
 
 def _steps(stem: _Stem, weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -184,6 +184,7 @@ class Attention(Workload):
     """softmax(scale * q @ k.T + mask) @ v. The head size is a multiple of ALIGNMENT, up to MAX_HEAD_SIZE."""
 
     tag = "attention"
+    converts = True  # only its result
     symbolic_fields = ("batch", "queries", "keys")
     batch: int
     heads: int
