@@ -49,12 +49,14 @@ def check_build(
             reference = replace(reference, own_errors={})
     run = _on_cpu_executor(model, settings) if gpu is None else GraphRunner(artifact, gpu).infer
     place = CPU_EXECUTOR if gpu is None else f"the {torch.cuda.get_device_name(gpu)}"
-    verdict, forced = check(run, reference, settings.accumulate), None
     if model.quantizes:
         from tvm_cutlass_eval.quantization.forced_check import forced_check
 
-        forced = forced_check(reference, settings, gpu)
-    return Checked(forced if forced and forced.status == "wrong" else verdict, reference, place, forced)
+        if forced := forced_check(reference, settings, gpu):
+            verdict, met = forced.check(run, reference, settings.accumulate)
+            # A file may be checked again where it takes other steps, so it keeps the drift.
+            return Checked(verdict, replace(reference, outputs=met.outputs), place, forced.verdict)
+    return Checked(check(run, reference, settings.accumulate), reference, place)
 
 
 def _on_cpu_executor(model: Model, settings: Settings) -> Callable[[Tensors], Tensors]:

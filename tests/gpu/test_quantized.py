@@ -29,7 +29,8 @@ def test_a_calibrated_model_is_checked_saved_and_timed(dtype, tmp_path):
     )
     fast = tce.load(tmp_path / "net.so")
     error = relative_error(fast(samples[:2].cuda()), module(samples[:2]).detach())
-    assert tce.benchmark(fast, seconds=0.01).quantization_cost == pytest.approx(error, rel=0.2)
+    timed = tce.benchmark(fast, seconds=0.01)
+    assert 10 * timed.rel_l2 < timed.quantization_cost and error / 2 < timed.quantization_cost < 2 * error
 
 
 def test_a_pretrained_resnet_50_from_onnx_runtime_s_quantiser_passes_in_8_bits(tmp_path):

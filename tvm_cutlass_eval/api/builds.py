@@ -13,6 +13,7 @@ from tvm_cutlass_eval.api.sources import Source, Traced
 from tvm_cutlass_eval.build_cache import cutlass_build
 from tvm_cutlass_eval.build_check import check_build, gpu_for
 from tvm_cutlass_eval.errors import BuildError, Error, InputError, describe
+from tvm_cutlass_eval.measure.accuracy import Reference
 from tvm_cutlass_eval.measure.samples import with_samples
 from tvm_cutlass_eval.quantization.request import in_dtype
 from tvm_cutlass_eval.runtime.artifact import Artifact, read_artifact
@@ -52,6 +53,7 @@ class _Builder:
         self._builds_new_shapes = builds_new_shapes
         self._traced: list[Traced] = []
         self._data = data
+        self._references: dict[Model, Reference] = {}
 
     def build(self, shapes: Sequence[Shapes]) -> Artifact:
         assert self._source is not None
@@ -68,7 +70,9 @@ class _Builder:
         if self._check != "off":
             for built, each in zip(artifact.each_shape(), traced, strict=True):
                 where = f" at {built.manifest.shapes}" if self._traced or traced[1:] else ""
-                _check(built, each.model, self._settings, self._gpu, self._check == "error", where)
+                met = _check(built, each.model, self._settings, self._gpu, self._check == "error", where)
+                if met and each.model.quantizes:  # it follows this build's steps, and a new one would not
+                    self._references[each.model] = met
         self._traced += traced
         if not self._builds_new_shapes:
             self._source = None
@@ -78,7 +82,8 @@ class _Builder:
         return self._traced[shape].structure
 
     def with_samples(self, shape: int, artifact: Artifact) -> Artifact:
-        return with_samples(artifact, self._traced[shape].model)
+        model = self._traced[shape].model
+        return with_samples(artifact, model, self._references.get(model))
 
     def build_another(self, shapes: Shapes) -> Artifact | None:
         if not self._builds_new_shapes:
@@ -124,7 +129,8 @@ def plain_modes() -> Iterator[None]:
 
 def _check(
     artifact: Artifact, model: Model, settings: Settings, gpu: torch.device | None, raises: bool, where: str
-) -> None:
+) -> Reference | None:
+    checked = None
     try:
         checked = check_build(artifact, model, settings, gpu_for(artifact, gpu))
     except Exception as error:
@@ -136,6 +142,7 @@ def _check(
         raise BuildError(f"the build of {model.name}{where} {finding}")
     if status != "ok":
         warnings.warn(f"the build of {model.name}{where} {finding}", stacklevel=5)
+    return checked.reference if checked else None
 
 
 def _as_called(manifest: Manifest, source: Source, traced: Traced) -> Manifest:

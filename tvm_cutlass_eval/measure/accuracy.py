@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
@@ -43,13 +43,13 @@ class Reference:
     own_errors: dict[str, float]  # PyTorch's in this dtype, for each part, if it runs in it
     chosen_tolerance: float | None = None
     fp32_outputs: Tensors = ()  # of the float model that it was quantised from, for the first seed
+    cost: float | None = None  # the error against those
 
     def quantization(self, forced: Verdict | None = None) -> Quantization | None:
         """With what it has cost, and the figures of a check by teacher forcing."""
         found = self.model.quantization
-        if found and self.fp32_outputs:
-            outputs = [output.cpu() for output in self.outputs[0]]
-            found = found.replace(cost=max(part_errors(self.model, outputs, self.fp32_outputs).values()))
+        if found and self.cost is not None:
+            found = found.replace(cost=self.cost)
         if found and forced:
             found = found.replace(forced_rel_l2=forced.rel_l2, forced_tolerance=forced.tolerance)
         return found
@@ -120,10 +120,14 @@ def make_reference(model: Model, dtype: str, device: str, tolerance: float | Non
     outputs = tuple([output.to(device) for output in model.reference(given, device)] for given in inputs)
     own_errors = model.recorded_errors()
     if tolerance is None and (own := _own_outputs(model, inputs, device, DTYPES[dtype])):
-        pairs = [pair for pair in zip(own, outputs, strict=True) if not _has_nan(pair[1])]
+        pairs = [pair for pair in zip(own, outputs, strict=True) if not has_nan(pair[1])]
         own_errors = _worst([part_errors(model, *pair) for pair in pairs])
-    in_fp32 = () if model.original is model else model.original.reference(inputs[0], device)
-    return Reference(model, dtype, device, inputs, outputs, own_errors, tolerance, in_fp32)
+    reference = Reference(model, dtype, device, inputs, outputs, own_errors, tolerance)
+    if model.original is model:
+        return reference
+    in_fp32 = model.original.reference(inputs[0], device)
+    cost = max(part_errors(model, [output.cpu() for output in outputs[0]], in_fp32).values())
+    return replace(reference, fp32_outputs=in_fp32, cost=cost)
 
 
 def _own_outputs(model: Model, inputs: Sequence[Tensors], device: str, dtype: str) -> Sequence[Tensors]:
@@ -143,7 +147,7 @@ def check(run: Callable[[Tensors], Tensors], reference: Reference, accumulate: s
     found = []
     # Backwards, so that a runner is left with the first inputs, which may be the user's own.
     for inputs, expected in zip(reference.inputs[::-1], reference.outputs[::-1], strict=True):
-        if _has_nan(expected):
+        if has_nan(expected):
             continue
         actual = [output.to(reference.device) for output in run(inputs)]
         if _shapes(actual) != _shapes(expected):
@@ -191,7 +195,7 @@ def _worst(errors: Sequence[dict[str, float]]) -> dict[str, float]:
     return {part: max(found[part] for found in errors) for part in errors[0]} if errors else {}
 
 
-def _has_nan(outputs: Tensors) -> bool:
+def has_nan(outputs: Tensors) -> bool:
     return any(output.isnan().any() for output in outputs)
 
 

@@ -7,7 +7,7 @@ No difference then outlives a `quantize`.
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 import tvm
@@ -22,7 +22,7 @@ from tvm_cutlass_eval.ir.operators import TO_NCHW, TO_NHWC
 from tvm_cutlass_eval.ir.quantization import limits
 from tvm_cutlass_eval.ir.read_relax import read_relax
 from tvm_cutlass_eval.ir.write_relax import write_relax
-from tvm_cutlass_eval.measure.accuracy import DEFAULT_TOLERANCES, Reference, Verdict, part_errors
+from tvm_cutlass_eval.measure.accuracy import Reference, Tensors, Verdict, check, has_nan, part_errors
 from tvm_cutlass_eval.measure.gpu_lock import gpu_lock
 from tvm_cutlass_eval.quantization.model import QuantizedModel
 from tvm_cutlass_eval.runtime.artifact import read_artifact
@@ -32,30 +32,41 @@ from tvm_cutlass_eval.settings import Settings
 # Of the default tolerance. Only the few values that a build's rounding has tipped count at all.
 STEP_SHARE = 0.2
 
+Run = Callable[[Tensors], Tensors]
+
+
+@dataclass(frozen=True)
+class Forced:
+    verdict: Verdict  # on the build that has the further outputs
+    reference: Reference  # with the outputs that follow from that build's steps
+
+    def check(self, run: Run, free: Reference, accumulate: str) -> tuple[Verdict, Reference]:
+        """Judges the build itself, and says against what. Only one that took other steps may drift."""
+        if self.verdict.status == "wrong":
+            return self.verdict, self.reference
+        tight = check(run, self.reference, accumulate)
+        return (check(run, free, accumulate), free) if tight.status == "wrong" else (tight, self.reference)
+
 
 def forced_check(
     reference: Reference,
     settings: Settings,
     gpu: torch.device | None,
     lock: Callable[[], AbstractContextManager[None]] = lambda: gpu_lock(shared=True),
-) -> Verdict | None:
+) -> Forced | None:
     """On the GPU, with `lock` held, or else on the CPU executor. None where the check does not apply."""
     model = reference.model
-    if reference.chosen_tolerance is not None or (imported := model.to_relax_with_steps()) is None:
+    if reference.chosen_tolerance is not None or any(map(has_nan, reference.outputs)):
         return None
-    count, settings = len(reference.outputs[0]), replace(settings, dump=None)
-    imported, are_images = _images_channels_last(imported, count)
-
-    def judge(run: Callable[[Sequence[Tensor]], Sequence[Tensor]]) -> Verdict:
-        results = run(reference.inputs[0])
-        steps = [x.permute(TO_NCHW) if moved else x for x, moved in zip(results, are_images, strict=True)]
-        return _verdict(reference, results[:count], steps[count:])
-
+    if (imported := model.to_relax_with_steps()) is None:
+        return None
+    settings = replace(settings, dump=None)
+    imported, moved = _images_channels_last(imported, len(reference.outputs[0]))
     if gpu is None:
-        return judge(compiler.build_for_cpu(imported, settings))
+        return _judge(compiler.build_for_cpu(imported, settings), moved, reference, settings)
     path, _ = cached_build("cutlass with steps", model, settings, lambda: compiler.build(imported, settings))
     with lock():
-        return judge(GraphRunner(read_artifact(path), gpu).infer)
+        return _judge(GraphRunner(read_artifact(path), gpu).infer, moved, reference, settings)
 
 
 def step_error(exact: Tensor, steps: Tensor) -> float:
@@ -72,26 +83,33 @@ def step_error(exact: Tensor, steps: Tensor) -> float:
     return float(error.nan_to_num(torch.inf))
 
 
-def _verdict(reference: Reference, outputs: Sequence[Tensor], steps: Sequence[Tensor]) -> Verdict:
-    model, inputs, default = reference.model, reference.inputs[0], DEFAULT_TOLERANCES[reference.dtype]
+def _judge(run: Run, moved: Sequence[bool], reference: Reference, settings: Settings) -> Forced:
+    model, device, count = reference.model, reference.device, len(reference.outputs[0])
+    reference = replace(reference, own_errors={})
+    default = reference.tolerance("", settings.accumulate)
     found: list[tuple[str, float, float]] = []  # what, its error and its tolerance, in the graph's order
 
     def compare(name: str, exact: Tensor, given: Tensor) -> None:
         found.append((f"the quantised tensor {name}", step_error(exact, given), STEP_SHARE * default))
 
+    def compare_parts(when: str, actual: Tensors, expected: Tensors) -> None:
+        errors = part_errors(model, [each.cpu() for each in actual], expected)
+        found.extend((f"{when}, {part}", error, default) for part, error in errors.items())
+
     if isinstance(model, QuantizedModel):  # or a fault of the import would pass for a cost of quantising
-        unquantized = model.reference_with([], inputs, reference.device)
-        errors = part_errors(model, unquantized, reference.fp32_outputs)
-        found += [(f"before quantising, {part}", error, default) for part, error in errors.items()]
-    expected = model.forced_reference(inputs, steps, compare, reference.device)
-    errors = part_errors(model, [each.cpu() for each in outputs], expected)
-    found += [(f"from the last quantised tensors, {part}", error, default) for part, error in errors.items()]
-    for what, error, tolerance in found:
-        if error > tolerance:
-            return Verdict(
-                "wrong", f"{what} is off by {error:.1e}, and {tolerance:.1e} is allowed", error, tolerance
-            )
-    return Verdict("ok", "", *max(found, key=lambda each: each[1] / each[2])[1:])
+        unquantized = model.reference_with([], reference.inputs[0], device)
+        compare_parts("before quantising", unquantized, reference.fp32_outputs)
+    outputs = []
+    for inputs in reference.inputs:
+        results = [x.permute(TO_NCHW) if was else x for x, was in zip(run(inputs), moved, strict=True)]
+        expected = model.forced_reference(inputs, results[count:], compare, device)
+        compare_parts("after the last quantised tensors", results[:count], expected)
+        outputs.append([each.to(device) for each in expected])
+    faults = [each for each in found if each[1] > each[2]]
+    what, error, tolerance = faults[0] if faults else max(found, key=lambda each: each[1] / each[2])
+    reason = f"{what} is off by {error:.1e}, and {tolerance:.1e} is allowed" if faults else ""
+    verdict = Verdict("wrong" if faults else "ok", reason, error, tolerance)
+    return Forced(verdict, replace(reference, outputs=tuple(outputs)))
 
 
 def _images_channels_last(imported: tvm.IRModule, count: int) -> tuple[tvm.IRModule, list[bool]]:

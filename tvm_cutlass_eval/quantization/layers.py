@@ -35,7 +35,7 @@ def quantizable_layers(graph: Graph) -> list[Layer]:
     for node in filter(_gains, graph.link()):
         own = node.args[1].layer or "layer"
         seen[own] += 1
-        name = own if seen[own] == 1 else f"{own}.{seen[own]}"
+        name = own if seen[own] == 1 else f"{own} #{seen[own]}"
         operands = [Operand(name, node, 0)]
         if skip := _skip_input(node):
             operands.append(Operand(f"{name} (skip)", *skip))
@@ -57,7 +57,7 @@ def without_kept(
 
 
 def _is_within(layer: Layer, name: str) -> bool:
-    return f"{layer.name}.".startswith(f"{name}.")
+    return name == layer.name or f"{layer.node.args[1].layer}.".startswith(f"{name}.")
 
 
 def _gains(node: Node) -> bool:

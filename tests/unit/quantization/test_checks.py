@@ -21,11 +21,13 @@ from tvm_cutlass_eval.settings import Settings
 def test_a_right_build_passes_and_the_cost_is_apart(dtype):
     model, settings = quantized(dtype)
     reference = make_reference(model, dtype, "cpu")
-    verdict = check(compiler.build_for_cpu(model.to_relax(), settings), reference)
-    forced = forced_check(reference, settings, None)
-    assert (verdict.status, forced.status) == ("ok", "ok")
+    run, forced = compiler.build_for_cpu(model.to_relax(), settings), forced_check(reference, settings, None)
+    verdict, met = forced.check(run, reference, "fp32")
+    assert (verdict.status, verdict.tolerance, check(run, reference).status) == ("ok", 1e-2, "ok")
+    assert met is forced.reference
+    assert forced.check(lambda inputs: [1.3 * run(inputs)[0]], reference, "fp32")[0].status == "wrong"
     (exact,), (in_fp32,) = (each.reference(reference.inputs[0], "cpu") for each in (model, model.original))
-    assert reference.quantization().cost == relative_error(exact, in_fp32) > verdict.rel_l2
+    assert reference.quantization().cost == relative_error(exact, in_fp32) > 10 * verdict.rel_l2
 
 
 @pytest.mark.parametrize("form", ["int8", "fp8", "ort-uint8"])
@@ -34,7 +36,7 @@ def test_any_one_scale_that_is_a_tenth_too_large_fails(form, tmp_path, monkeypat
         (load(quantized_file(form, tmp_path)), Settings(arch="sm_90a")) if "-" in form else quantized(form)
     )
     reference, imported = make_reference(model, settings.dtype, "cpu"), model.to_relax_with_steps()
-    assert forced_check(reference, settings, None).status == "ok"
+    assert forced_check(reference, settings, None).verdict.status == "ok"
     # A pair's two scales are spoilt together, which moves the values least.
     places = [at for at, node in enumerate(read_relax(imported["main"]).nodes()) if node.op == "dequantize"]
     assert len(places) >= 6
@@ -46,7 +48,7 @@ def test_any_one_scale_that_is_a_tenth_too_large_fails(form, tmp_path, monkeypat
                 x, scale, zero = node.args
                 node.args = x, build.revalued(scale, scale.value * 1.1), zero
         monkeypatch.setattr(model, "to_relax_with_steps", lambda graph=graph: write_relax(graph))
-        assert forced_check(reference, settings, None).status == "wrong", at
+        assert forced_check(reference, settings, None).verdict.status == "wrong", at
 
 
 def test_a_fault_before_quantising_does_not_pass_for_its_cost(monkeypatch):
@@ -57,7 +59,10 @@ def test_a_fault_before_quantising_does_not_pass_for_its_cost(monkeypatch):
 
     monkeypatch.setattr(quantized_model, "float_graph", spoilt)
     model, settings = quantized("int8")
-    assert "before quantising" in forced_check(make_reference(model, "int8", "cpu"), settings, None).reason
+    assert (
+        "before quantising"
+        in forced_check(make_reference(model, "int8", "cpu"), settings, None).verdict.reason
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn])

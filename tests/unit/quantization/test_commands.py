@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from tvm import relax
 
 import tvm_cutlass_eval as tce
 from tests.support.quantizable import SHAPE, Residual, model_file, quantized
@@ -15,6 +16,7 @@ from tvm_cutlass_eval.bench.run.builder import build_cell
 from tvm_cutlass_eval.bench.run.matrix import Cell
 from tvm_cutlass_eval.cli import main
 from tvm_cutlass_eval.errors import MissingRequirement
+from tvm_cutlass_eval.ir.relax_builder import build_main
 from tvm_cutlass_eval.measure.accuracy import relative_error
 from tvm_cutlass_eval.measure.samples import BuiltModel
 from tvm_cutlass_eval.runtime.artifact import read_artifact
@@ -108,3 +110,19 @@ def test_a_peer_without_8_bits_says_so(name):
     model, settings = quantized("int8")
     with pytest.raises(MissingRequirement, match="runs no quantised model"):
         build_cell(None, Cell(BACKENDS[name], settings), None, model)
+
+
+def test_an_irmodule_s_pair_of_another_form_is_left_to_tvm(seen):
+    x, scale = (
+        relax.Var("x", relax.TensorType((4, 8), "float32")),
+        relax.Var("s", relax.TensorType((1,), "float32")),
+    )
+    zero = relax.const(0, "int8")
+
+    def pair(blocks):
+        steps = blocks.emit(relax.op.quantize(x, scale, zero))
+        return [blocks.emit(relax.op.dequantize(steps, scale, zero))]
+
+    inputs = torch.arange(32.0).reshape(4, 8) * 0.3, torch.tensor([1.25])
+    fast = tce.compile(build_main([x, scale], pair), inputs, dtype="fp32", check="off")
+    torch.testing.assert_close(fast(*inputs), (inputs[0] / 1.25).round() * 1.25)

@@ -3,16 +3,20 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import torch
 
 from tvm_cutlass_eval.bench.run.matrix import Cell, Method
-from tvm_cutlass_eval.measure.accuracy import Tensors, Verdict, check, make_reference
+from tvm_cutlass_eval.measure.accuracy import Tensors, check, make_reference
 from tvm_cutlass_eval.measure.samples import BuiltModel
 from tvm_cutlass_eval.records.details import Details
 from tvm_cutlass_eval.records.outcome import Outcome
 from tvm_cutlass_eval.zoo.detector import Detector
 from tvm_cutlass_eval.zoo.model import Model
+
+if TYPE_CHECKING:
+    from tvm_cutlass_eval.quantization.forced_check import Forced
 
 
 class Judge:
@@ -20,7 +24,7 @@ class Judge:
         self.model = model
         self.picture: Tensors | None = None
         self.detections = None
-        self._forced: dict[Cell, Verdict | None] = {}
+        self._forced: dict[Cell, Forced | None] = {}
         if isinstance(model, Detector):
             from tvm_cutlass_eval.measure.detections import DetectionCheck  # it imports torchvision
 
@@ -43,16 +47,17 @@ class Judge:
             self._forced[cell] = forced_check(self.reference, cell.settings, gpu, lock)
 
     def verdict(self, run: Callable[[Tensors], Tensors], cell: Cell) -> Outcome:
-        verdict, forced = check(run, self.reference, cell.settings.accumulate), self._forced.get(cell)
-        if forced and forced.status == "wrong":
-            verdict = forced
+        if forced := self._forced.get(cell):
+            verdict, met = forced.check(run, self.reference, cell.settings.accumulate)
+        else:
+            verdict, met = check(run, self.reference, cell.settings.accumulate), self.reference
         second = self._second_look(run) if verdict.status == "ok" else None
-        warnings = self.reference.notes()
+        warnings = met.notes()
         if isinstance(self.model, BuiltModel) and self.model.timed_inputs:
             run(self.model.timed_inputs)  # they stay in the runner
             warnings.append("a built file is checked on the inputs that it holds, and only timed on --inputs")
         outcome = second or Outcome(verdict.status, verdict.reason)
-        if quantization := self.reference.quantization(forced):
+        if quantization := self.reference.quantization(forced.verdict if forced else None):
             outcome = replace(outcome, details=outcome.details | Details(quantization=quantization))
         return replace(
             outcome,
