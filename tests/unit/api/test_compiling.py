@@ -81,7 +81,7 @@ def test_wrong_inputs_are_named(inputs, message):
     ("options", "message"),
     [
         ({"fusion": "all"}, "fusion must be one of none, activation, residual"),
-        ({"dtype": torch.int8}, "dtype must be one of"),
+        ({"dtype": torch.int16}, "dtype must be one of"),
         ({"dtype": "bf16", "accumulate": "fp16"}, "needs dtype='fp16'"),
         ({"arch": "sm_75"}, "unknown architecture"),
     ],
