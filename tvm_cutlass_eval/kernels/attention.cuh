@@ -28,10 +28,8 @@ static_assert(KEYS % MMA_K == 0 && HEAD % MMA_K == 0, "both products take whole 
 using MaskElement = std::conditional_t<MASK_IS_FP32, float, Element>;
 using Scores = float[KEYS / MMA_N][FRAGMENT];
 using Sums = float[HEAD / MMA_N][FRAGMENT];
-// As the first operand of a product: MMA_K keys in pairs, or in fp32 as the scores lie.
-using Weights = std::conditional_t<IS_FLOAT, Scores, uint32_t[KEYS / MMA_K][FRAGMENT]>;
 constexpr float LOG2_E = 1.4426950409f;
-constexpr float MOST_WEIGHT = 4096;  // of one thread's keys in a row of a tile; fp16 holds it with room to spare
+constexpr float HEADROOM = 8;
 constexpr float LOWEST_MASK = -1e30f;  // stays finite when it is multiplied by LOG2_E
 
 INLINE float exp2_fast(float x) {
@@ -80,9 +78,10 @@ struct OnlineSoftmax {
   const bool scales_first = MASKED || problem.scale <= 0.f;
   const float factor = scales_first ? LOG2_E : LOG2_E * problem.scale;
   // For each of the thread's two rows.
-  float highest[2] = {-INFINITY, -INFINITY};  // when its origin last moved
+  float highest[2] = {-INFINITY, -INFINITY};
   float total[2] = {};
-  bool lacks_origin = true;  // some row of the warp has seen no key yet
+  float decay[2];
+  bool has_moved;
 
   // `mask(row, key)` is what to add to a score.
   template <class Mask>
@@ -107,72 +106,76 @@ struct OnlineSoftmax {
     }
   }
 
-  // Each row's origin becomes its highest score so far.
-  INLINE void move_origins(const Scores& scores, Sums& sums) {
+  // A row's origin follows its highest score only once a weight would pass 2^HEADROOM, which is seldom.
+  INLINE void move_origins(const Scores& scores) {
+    float peaks[2];
+    has_moved = false;
     UNROLL for (int half = 0; half < 2; ++half) {
-      float peak = highest[half];
+      peaks[half] = highest[half];
       UNROLL for (auto& four : scores)
-        peak = fmaxf(peak, fmaxf(four[2 * half], four[2 * half + 1]));
-      peak = reduce_lanes<ROW_LANES>(peak, [](float a, float b) { return fmaxf(a, b); });
-      const float decay = exp2_fast((highest[half] - (peak == -INFINITY ? 0.f : peak)) * factor);
+        peaks[half] = fmaxf(peaks[half], fmaxf(four[2 * half], four[2 * half + 1]));
+      has_moved |= (peaks[half] - highest[half]) * factor > HEADROOM;
+    }
+    has_moved = __any_sync(ALL_LANES, has_moved);
+    if (!has_moved) return;
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const float peak = reduce_lanes<ROW_LANES>(peaks[half], [](float a, float b) { return fmaxf(a, b); });
+      decay[half] = exp2_fast((highest[half] - (peak == -INFINITY ? 0.f : peak)) * factor);
       highest[half] = peak;
-      total[half] *= decay;
-      UNROLL for (auto& four : sums) {
-        four[2 * half] *= decay;
-        four[2 * half + 1] *= decay;
-      }
+      total[half] *= decay[half];
     }
-    lacks_origin = __any_sync(ALL_LANES, fminf(highest[0], highest[1]) == -INFINITY);
   }
 
-  // Returns the sum of this thread's weights in one of its rows.
-  template <class Word, int STEPS>
-  INLINE float weigh_row(const Scores& scores, int half, Word (&weights)[STEPS][FRAGMENT]) const {
-    const float origin = highest[half] == -INFINITY ? 0.f : highest[half];
-    auto weight = [&](float score) {
-      // Masked scores can be huge, and then only a subtraction is exact.
-#if X_ABLATE == 1
-      return fmaf(score, factor * 1e-3f, -origin * 1e-3f);
-#endif
-      return exp2_fast(MASKED ? (score - origin) * factor : fmaf(score, factor, -origin * factor));
-    };
-    float sums[2] = {};
-    UNROLL for (int n = 0; n < KEYS / MMA_N; ++n) {
-      const float low = weight(scores[n][2 * half]);
-      const float high = weight(scores[n][2 * half + 1]);
-      if constexpr (IS_FLOAT) {
-        weights[n][2 * half] = low;
-        weights[n][2 * half + 1] = high;
-      } else {
-        weights[n / 2][n % 2 * 2 + half] = pack_pair(low, high);
+  // Turns scores into weights. The sums of the earlier tiles then need `rescale`.
+  INLINE void exponentiate(Scores& scores) {
+    move_origins(scores);
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const float origin = highest[half] == -INFINITY ? 0.f : highest[half];
+      UNROLL for (auto& four : scores) {
+        UNROLL for (int i = 2 * half; i < 2 * half + 2; ++i) {
+          // Masked scores can be huge, and then only a subtraction is exact.
+          four[i] = exp2_fast(MASKED ? (four[i] - origin) * factor : fmaf(four[i], factor, -origin * factor));
+          total[half] += four[i];
+        }
       }
-      sums[0] = n ? sums[0] + low : low;
-      sums[1] = n ? sums[1] + high : high;
     }
-#if X_HADD
-    __half2 parts[STEPS];
-    UNROLL for (int n = 0; n < STEPS; ++n)
-      parts[n] = __hadd2((__half2&)weights[n][half], (__half2&)weights[n][2 + half]);
-    UNROLL for (int width = STEPS / 2; width > 0; width /= 2) {
-      UNROLL for (int n = 0; n < width; ++n) parts[n] = __hadd2(parts[n], parts[n + width]);
-    }
-    return __low2float(parts[0]) + __high2float(parts[0]);
-#endif
-    return sums[0] + sums[1];
   }
 
-  // Any origin serves that keeps the weights in range. So a tile tries the last ones, with no search for its
-  // highest scores, and is weighed again if its weights come out too large, which is seldom.
-  INLINE void exponentiate(const Scores& scores, Weights& weights, Sums& sums) {
+#if X_OPT
+  bool lacks_origin = true;
+  INLINE void exponentiate_into(const Scores& scores, uint32_t (&weights)[KEYS / MMA_K][FRAGMENT]) {
     float added[2];
+    has_moved = false;
     ROLLED for (bool moves = lacks_origin;; moves = true) {
-      if (moves) move_origins(scores, sums);
-      UNROLL for (int half = 0; half < 2; ++half)
-        added[half] = weigh_row(scores, half, weights);
-      if (moves || !__any_sync(ALL_LANES, fmaxf(added[0], added[1]) > MOST_WEIGHT)) break;
+      if (moves) {
+        move_origins(scores);
+        lacks_origin = __any_sync(ALL_LANES, fminf(highest[0], highest[1]) == -INFINITY);
+      }
+      UNROLL for (int half = 0; half < 2; ++half) {
+        const float origin = highest[half] == -INFINITY ? 0.f : highest[half];
+        float sums[2] = {};
+        UNROLL for (int n = 0; n < KEYS / MMA_N; ++n) {
+          const float low = exp2_fast(fmaf(scores[n][2 * half], factor, -origin * factor));
+          const float high = exp2_fast(fmaf(scores[n][2 * half + 1], factor, -origin * factor));
+          weights[n / 2][n % 2 * 2 + half] = pack_pair(low, high);
+          sums[0] = n ? sums[0] + low : low;
+          sums[1] = n ? sums[1] + high : high;
+        }
+        added[half] = sums[0] + sums[1];
+      }
+      if (moves || !__any_sync(ALL_LANES, fmaxf(added[0], added[1]) > 16384.f)) break;
     }
     UNROLL for (int half = 0; half < 2; ++half)
       total[half] += added[half];
+  }
+#endif
+
+  INLINE void rescale(Sums& sums) const {
+    if (!has_moved) return;
+    UNROLL for (auto& four : sums) {
+      UNROLL for (int i = 0; i < FRAGMENT; ++i)
+        four[i] *= decay[i / 2];
+    }
   }
 
   INLINE void store_output(const Sums& sums) const {
@@ -189,3 +192,9 @@ struct OnlineSoftmax {
     }
   }
 };
+
+// The weights of MMA_K keys, as the first operand of a 16-bit product.
+INLINE void pack_weights(const Scores& weights, int step, uint32_t (&words)[FRAGMENT]) {
+  UNROLL for (int i = 0; i < FRAGMENT; ++i)
+    words[i] = pack_pair(weights[2 * step + i / 2][i % 2 * 2], weights[2 * step + i / 2][i % 2 * 2 + 1]);
+}

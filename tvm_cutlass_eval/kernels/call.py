@@ -79,7 +79,6 @@ class KernelCall:
     cluster: int = 1  # blocks along x
     dependent: bool = False  # it waits for its predecessor itself, so it may start before that ends
     reversible: bool = False  # it has a `backwards` argument
-    prefetches: bool = False  # it has an `upcoming` argument
     sizes: tuple[tuple[int, Size], ...] = ()  # the arguments that are known only at run time, by position
 
 

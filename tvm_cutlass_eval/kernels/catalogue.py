@@ -92,8 +92,8 @@ def supports(kernel: Kernel, launch: Launch, target: Target, family: str = "auto
 def bind(launch: Launch, kernel: Kernel, target: Target) -> tuple[Call, ...]:
     family = _BY_NAME[kernel.family]
     calls = family.bind(launch.workload, launch, kernel, target)
-    if (family.reversible or family.prefetches) and isinstance(calls[0], KernelCall):
-        return replace(calls[0], reversible=family.reversible, prefetches=family.prefetches), *calls[1:]
+    if family.reversible and isinstance(calls[0], KernelCall):
+        return replace(calls[0], reversible=True), *calls[1:]
     return calls
 
 

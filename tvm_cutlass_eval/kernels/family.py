@@ -9,7 +9,7 @@ from tvm_cutlass_eval.plan.plan import Launch
 from tvm_cutlass_eval.plan.workload import Workload
 from tvm_cutlass_eval.target import Target
 
-AMPERE, ADA, HOPPER = 80, 89, 90  # compute capabilities
+AMPERE, HOPPER = 80, 90  # compute capabilities
 
 
 def _always(_: Any) -> bool:
@@ -37,7 +37,6 @@ class Family:
 
     run_time: tuple[str, ...] = ()  # the parameters that need no binary of their own
     reversible: bool = False  # its first call has a `backwards` argument, for neighbours.py
-    prefetches: bool = False  # ... or an `upcoming` one
     exclusive: bool = True  # where it has a candidate, the families after it are not asked
 
     def runs_on(self, capability: int) -> bool:

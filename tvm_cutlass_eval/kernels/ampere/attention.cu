@@ -32,9 +32,8 @@ INLINE void load_rows(char* tile, const Element* head, int row_stride, int first
   }
 }
 
-// sums += weights @ values
-template <class Word, int KEY_STEPS>
-INLINE void weigh_values(Sums& sums, const Word (&weights)[KEY_STEPS][FRAGMENT], const char* values) {
+// sums += weights @ values, where `weights` lie as the first product left them.
+INLINE void weigh_values(Sums& sums, const Scores& weights, const char* values) {
   const int lane = threadIdx.x % WARP_THREADS;
   if constexpr (IS_FLOAT) {
     // A thread holds keys 2t and 2t + 1 where the atom expects t and t + 4, so the values are read in that
@@ -52,8 +51,9 @@ INLINE void weigh_values(Sums& sums, const Word (&weights)[KEY_STEPS][FRAGMENT],
     }
   } else {
     UNROLL for (int k = 0; k < KEYS / MMA_N; k += 2) {
-      const auto& a = weights[k / 2];
+      uint32_t a[4];
       uint32_t b[4];
+      pack_weights(weights, k / 2, a);
       UNROLL for (int n = 0; n < HEAD / MMA_N; n += 2) {
         const char* row = values + (MMA_N * k + lane % MMA_K) * PITCH + (n + lane / MMA_K) * PIECE_BYTES;
         cute::SM75_U16x8_LDSM_T::copy(*reinterpret_cast<const cute::uint128_t*>(row), b[0], b[1], b[2], b[3]);
@@ -106,9 +106,9 @@ KERNEL(attention, THREADS) {
       }
     }
     softmax.apply_masks(scores, first, [&](int row, int key) { return block.mask_at(problem, row, key); });
-    Weights weights;
-    softmax.exponentiate(scores, weights, sums);
-    weigh_values(sums, weights, key_tile(first) + KEYS * PITCH);
+    softmax.exponentiate(scores);
+    softmax.rescale(sums);
+    weigh_values(sums, scores, key_tile(first) + KEYS * PITCH);
   }
   store_attention(softmax, sums, args.inverse);
 }

@@ -1,10 +1,14 @@
 // Attention for Hopper in 16-bit types, from CuTe's TMA and wgmma atoms. HEAD is the head size rounded up
 // to 32.
 //
-// A warpgroup owns 64 queries, and the block's warpgroups share a ring of keys and values. While one computes
-// a tile's softmax, another has the tensor cores. One of their threads fetches, since a warp for that alone
-// would cost the others a quarter of their registers. Where every run of queries sees the same number of
-// tiles, a block may stay for several, and the ring runs on from one into the next.
+// A warpgroup owns 64 queries, and the block's warpgroups share a ring of keys and values. Each computes one
+// tile's softmax while the tensor cores weigh the values of the tile before. One of their threads fetches,
+// since a warp for that alone would cost the others a quarter of their registers.
+//
+// With STAYS a block has its SM to itself and takes one run of queries after another. A further warpgroup
+// fetches, and gives its registers to the others. The ring then runs on from one work into the next.
+#include <cutlass/arch/reg_reconfig.h>
+
 #include "attention_output.cuh"
 #include "hopper/pipeline.cuh"
 #include "hopper/wgmma.cuh"
@@ -16,12 +20,10 @@ struct Arguments {
   TensorMap k;
   TensorMap v;
   Problem problem;
-  int works;  // runs of a block's queries
-  Divisor key_tiles;
-  Divisor stages;
-  int ring_offset;
-  int control_offset;
   Encoding inverse;  // of an output in 8 bits
+  int works;  // runs of a block's queries
+  int stages;
+  int control_offset;
 };
 
 // A tile lies in shared memory as slabs of columns, each as wide as its swizzle.
@@ -29,11 +31,14 @@ constexpr int HEAD_BYTES = HEAD * sizeof(Element);
 constexpr int ROW_BYTES = HEAD_BYTES % K_BLOCK_BYTES ? K_BLOCK_BYTES / 2 : K_BLOCK_BYTES;
 constexpr int SLABS = HEAD_BYTES / ROW_BYTES;
 constexpr int SLAB_COLUMNS = ROW_BYTES / sizeof(Element);
-constexpr int QUERIES = WGMMA_M * WARPGROUPS;
 constexpr int QUERY_BYTES = WGMMA_M * HEAD_BYTES;
 constexpr int KEY_BYTES = KEYS * HEAD_BYTES;
 constexpr int STAGE_BYTES = 2 * KEY_BYTES;  // keys, then values
-constexpr int THREADS = WARPGROUPS * WARPGROUP_THREADS;
+constexpr int BLOCK_QUERIES = WGMMA_M * WARPGROUPS;
+constexpr int QUERY_PLACES = STAYS ? 2 : 1;  // that the works take turns at
+constexpr int THREADS = (WARPGROUPS + STAYS) * WARPGROUP_THREADS;
+constexpr int PRODUCER_REGISTERS = WARPGROUPS == 2 ? 40 : 32;
+constexpr int CONSUMER_REGISTERS = WARPGROUPS == 2 ? 232 : 160;
 constexpr int MAX_STAGES = 8;
 constexpr int PRODUCER_WARP = 1;
 constexpr int REFILL_LAG = 2;  // in tiles, so that the producer seldom waits for another warpgroup's release
@@ -41,8 +46,10 @@ constexpr int REFILL_LAG = 2;  // in tiles, so that the producer seldom waits fo
 static_assert(!IS_FLOAT, "wgmma transposes only 16-bit values");
 static_assert(HEAD_BYTES % ROW_BYTES == 0, "a head is whole slabs");
 static_assert(KEYS <= TMA_MAX_BOX, "one copy fetches a slab");
+static_assert(!STAYS || !MASKED, "a mask in shared memory would serve only the first work");
+static_assert(WARPGROUPS <= MAX_STAGES, "each warpgroup's queries are a stage");
 
-enum AttentionOperand { KEYS_AND_VALUES };  // the queries come with their first tile
+enum AttentionOperand { KEYS_AND_VALUES, QUERIES };
 
 // What follows the stages in shared memory.
 struct Control {
@@ -68,159 +75,183 @@ INLINE void score(Scores& scores, uint64_t queries, uint64_t keys) {
                 advanced(queries, units(slab * WGMMA_M * ROW_BYTES + column)),
                 advanced(keys, units(slab * KEYS * ROW_BYTES + column)));
   }
+  cute::warpgroup_commit_batch();
 }
 
 // Starts sums += weights @ values. Here the reduction runs down the tile's rows.
-INLINE void weigh_values(Sums& sums, const Weights& weights, uint64_t values) {
+INLINE void weigh_values(Sums& sums, const uint32_t (&weights)[KEYS / MMA_K][FRAGMENT], uint64_t values) {
   UNROLL for (int step = 0; step < KEYS / MMA_K; ++step) {
     const uint32_t* words = weights[step];
     wgmma<HEAD, gmma::Major::MN>(sums, ACCUMULATE, words[0], words[1], words[2], words[3],
                                  advanced(values, step * units(MMA_K * ROW_BYTES)));
   }
+  cute::warpgroup_commit_batch();
 }
 
 INLINE Control& control_of(const Arguments& args) { return *shared_at<Control>(args.control_offset); }
+INLINE char* ring_start() { return shared + QUERY_PLACES * WARPGROUPS * QUERY_BYTES; }
+INLINE char* query_start(int place, int warpgroup) { return shared + (place * WARPGROUPS + warpgroup) * QUERY_BYTES; }
+INLINE int tile_count(const QueryBlock& block) { return (block.end_key + KEYS - 1) / KEYS; }
 
-// A block's works take turns at two places for their queries.
-INLINE int query_offset(int turn, int warpgroup) { return (turn % 2 * WARPGROUPS + warpgroup) * QUERY_BYTES; }
-
-// `step` counts the tiles of all the block's works. One thread calls it.
-INLINE void fetch_tile(const Arguments& args, int step, int tiles, int busy_warpgroups) {
-  const auto [turn, tile] = divmod(step, args.key_tiles);
-  const int work = blockIdx.x + turn * gridDim.x;
-  if (work >= args.works || tile >= tiles) return;
-  const QueryBlock block(args.problem, QUERIES, work);
-  const auto [lap, stage] = divmod(step, args.stages);
-  auto& pipelines = control_of(args).pipelines;
-  if (lap > 0) pipelines.producer_acquire(KEYS_AND_VALUES, {stage, lap % 2});
-  const int query_parts = tile == 0 ? busy_warpgroups : 0;
-  uint64_t* full = pipelines.producer_expect(KEYS_AND_VALUES, stage, STAGE_BYTES + query_parts * QUERY_BYTES);
-  char* keys = shared + args.ring_offset + stage * STAGE_BYTES;
+INLINE void fetch_keys(const Arguments& args, const QueryBlock& block, int tile, int stage) {
+  uint64_t* full = control_of(args).pipelines.producer_expect(KEYS_AND_VALUES, stage, STAGE_BYTES);
+  char* keys = ring_start() + stage * STAGE_BYTES;
   fetch_rows<KEYS>(args.k, block.batch, block.key_head, tile * KEYS, keys, full);
-  ROLLED for (int part = 0; part < query_parts; ++part) {
-    fetch_rows<WGMMA_M>(args.q, block.batch, block.head, block.first_query + WGMMA_M * part,
-                        shared + query_offset(turn, part), full);
-  }
   fetch_rows<KEYS>(args.v, block.batch, block.key_head, tile * KEYS, keys + KEY_BYTES, full);
 }
 
-struct Consumer {
-  const Arguments& args;
-  const int warp;
-  const int tiles;  // of each work
-  const int busy_warpgroups;
-  const uint64_t ring = make_descriptor(shared + args.ring_offset, ROW_BYTES);
-  PipelineState current;
-  int step = 0;
+INLINE void fetch_queries(const Arguments& args, const QueryBlock& block, int place, int warpgroup, uint64_t* full) {
+  fetch_rows<WGMMA_M>(args.q, block.batch, block.head, block.first_query + WGMMA_M * warpgroup,
+                      query_start(place, warpgroup), full);
+}
 
-  INLINE int warpgroup() const { return warp / WARPGROUP_WARPS; }
-  INLINE uint64_t keys_of(int stage) const { return advanced(ring, stage * units(STAGE_BYTES)); }
-  INLINE uint64_t values_of(int stage) const {
-    cute::GmmaDescriptor values{advanced(keys_of(stage), units(KEY_BYTES))};
-    values.bitfield.leading_byte_offset_ = units(KEYS * ROW_BYTES);  // from slab to slab
-    return values;
+// The producer of a block that stays. The ring is no longer than a work, so once a work's first stage is free,
+// the work before last has ended, and its place for queries is free too.
+INLINE void fetch_works(const Arguments& args) {
+  auto& pipelines = control_of(args).pipelines;
+  PipelineState state;
+  ROLLED for (int work = blockIdx.x, place = 0; work < args.works; work += gridDim.x, place ^= 1) {
+    const QueryBlock block(args.problem, BLOCK_QUERIES, work);
+    pipelines.producer_acquire(KEYS_AND_VALUES, state);
+    uint64_t* full = pipelines.producer_expect(QUERIES, place, WARPGROUPS * QUERY_BYTES);
+    UNROLL for (int warpgroup = 0; warpgroup < WARPGROUPS; ++warpgroup)
+      fetch_queries(args, block, place, warpgroup, full);
+    ROLLED for (int tile = 0; tile < tile_count(block); ++tile, state.advance(args.stages)) {
+      pipelines.producer_acquire(KEYS_AND_VALUES, state);
+      fetch_keys(args, block, tile, state.stage);
+    }
   }
+}
 
-  INLINE bool takes_turns() const { return X_ORDERED && WARPGROUPS > 1 && busy_warpgroups == WARPGROUPS; }
-  INLINE void begin_products() const {
-    if (takes_turns()) NamedBarrier::sync(2 * WARPGROUP_THREADS, warpgroup());
+INLINE bool is_producer(int warp) { return warp == PRODUCER_WARP && cute::elect_one_sync(); }
+
+INLINE void take_turn(int warpgroup) {
+  if (X_ORDERED) NamedBarrier::sync(2 * WARPGROUP_THREADS, warpgroup);
+}
+INLINE void pass_turn(int warpgroup) {
+  if (X_ORDERED) NamedBarrier::arrive(2 * WARPGROUP_THREADS, warpgroup + 1 == WARPGROUPS ? 0 : warpgroup + 1);
+}
+
+// One warpgroup's share of a work. `queries` is where its queries lie, and their barrier.
+INLINE void attend(const Arguments& args, const QueryBlock& block, int warp, PipelineState queries,
+                   PipelineState& current) {
+  Control& control = control_of(args);
+  auto& pipelines = control.pipelines;
+  const int tiles = tile_count(block);
+  const int warpgroup = warp / WARPGROUP_WARPS;
+  const uint64_t query_rows = make_descriptor(query_start(STAYS ? queries.stage : 0, warpgroup), ROW_BYTES);
+  const uint64_t key_rows = make_descriptor(ring_start(), ROW_BYTES);
+  cute::GmmaDescriptor value_rows{advanced(key_rows, units(KEY_BYTES))};
+  value_rows.bitfield.leading_byte_offset_ = units(KEYS * ROW_BYTES);  // from slab to slab
+
+  OnlineSoftmax softmax{args.problem, block};
+  Scores scores;
+  Sums sums = {};
+  // The first tile has none before it, so that product adds zeros.
+  uint32_t weights[KEYS / MMA_K][FRAGMENT] = {};
+  PipelineState refilled;
+  int previous_stage = current.stage;
+  pipelines.consumer_wait(QUERIES, queries);
+  ROLLED for (int tile = 0; tile < tiles; ++tile) {
+    pipelines.consumer_wait(KEYS_AND_VALUES, current);
+    fence_operands(scores, sums, weights);
+    take_turn(warpgroup);
     cute::warpgroup_arrive();
-  }
-  INLINE void pass_turn() const {
-    if (takes_turns())
-      NamedBarrier::arrive(2 * WARPGROUP_THREADS, warpgroup() + 1 == WARPGROUPS ? 0 : warpgroup() + 1);
-  }
-  INLINE void commit_products() const {
-    cute::warpgroup_commit_batch();
-    pass_turn();
-  }
-
-  // Once for each tile, while its products run.
-  INLINE void refill() {
-    if (warp == PRODUCER_WARP && step >= REFILL_LAG && cute::elect_one_sync())
-      fetch_tile(args, step - REFILL_LAG + args.stages.value, tiles, busy_warpgroups);
-    __syncwarp();
-    ++step;
-  }
-
-  INLINE void finish_values(Sums& sums, Weights& weights, int stage) const {
+    score(scores, query_rows, advanced(key_rows, current.stage * units(STAGE_BYTES)));
+    weigh_values(sums, weights, advanced(value_rows, previous_stage * units(STAGE_BYTES)));
+    pass_turn(warpgroup);
+    cute::warpgroup_wait<1>();
+    fence_operands(scores);
+    softmax.apply_masks(scores, tile * KEYS, [&](int row, int key) {
+      return MASK_IS_BY_KEY ? control.key_mask[key] : block.mask_at(args.problem, row, key);
+    });
+#if X_OPT
+    uint32_t fresh[KEYS / MMA_K][FRAGMENT];
+    softmax.exponentiate_into(scores, fresh);
+    fence_operands(fresh);
+#else
+    softmax.exponentiate(scores);
+    fence_operands(scores);
+#endif
+    // This branch also keeps ptxas from moving the wait below to before the softmax. A block that stays never
+    // takes it.
+    if (tile >= REFILL_LAG && tile - REFILL_LAG + args.stages < (STAYS ? 0 : tiles)) {
+      if (is_producer(warp)) {
+        pipelines.producer_wait(KEYS_AND_VALUES, refilled.stage, refilled.phase);
+        if (!STAYS) fetch_keys(args, block, tile - REFILL_LAG + args.stages, refilled.stage);
+      }
+      __syncwarp();
+      refilled.advance(args.stages);
+    }
     cute::warpgroup_wait<0>();
     fence_operands(sums, weights);
-    if (lane_index() == 0) control_of(args).pipelines.consumer_release(KEYS_AND_VALUES, stage);
-  }
-
-  INLINE void attend(const QueryBlock& block, uint64_t queries) {
-    Control& control = control_of(args);
-    OnlineSoftmax softmax{args.problem, block};
-    Scores scores;
-    Weights weights;
-    Sums sums = {};
-    int weighed;  // the stage that the weights belong to
-    control.pipelines.consumer_wait(KEYS_AND_VALUES, current);
-    begin_products();
-    score(scores, queries, keys_of(current.stage));
-    commit_products();
-    refill();
-    cute::warpgroup_wait<0>();
-    ROLLED for (int tile = 0;;) {
-      fence_operands(scores);
-      softmax.apply_masks(scores, tile * KEYS, [&](int row, int key) {
-        return MASK_IS_BY_KEY ? control.key_mask[key] : block.mask_at(args.problem, row, key);
-      });
-      softmax.exponentiate(scores, weights, sums);
-      weighed = current.stage;
-      current.advance(args.stages.value);
-      if (++tile == tiles) break;
-      control.pipelines.consumer_wait(KEYS_AND_VALUES, current);
-      fence_operands(scores, sums, weights);
-      begin_products();
-      score(scores, queries, keys_of(current.stage));
-      weigh_values(sums, weights, values_of(weighed));
-      commit_products();
-      refill();
-      finish_values(sums, weights, weighed);
+    if (tile >= 1 && lane_index() == 0) pipelines.consumer_release(KEYS_AND_VALUES, previous_stage);
+    softmax.rescale(sums);
+    UNROLL for (int step = 0; step < KEYS / MMA_K; ++step) {
+#if X_OPT
+      UNROLL for (int i = 0; i < FRAGMENT; ++i) weights[step][i] = fresh[step][i];
+#else
+      pack_weights(scores, step, weights[step]);
+#endif
     }
-    fence_operands(sums, weights);
-    begin_products();
-    weigh_values(sums, weights, values_of(weighed));
-    commit_products();
-    finish_values(sums, weights, weighed);
-    store_attention(softmax, sums, args.inverse);
+    previous_stage = current.stage;
+    current.advance(args.stages);
   }
+  fence_operands(sums, weights);
+  cute::warpgroup_arrive();
+  weigh_values(sums, weights, advanced(value_rows, previous_stage * units(STAGE_BYTES)));
+  cute::warpgroup_wait<0>();
+  fence_operands(sums);
+  if (STAYS && lane_index() == 0) pipelines.consumer_release(KEYS_AND_VALUES, previous_stage);
+  store_attention(softmax, sums, args.inverse);
+}
 
-  INLINE void run() {
-    if (warpgroup() == WARPGROUPS - 1) pass_turn();
-    ROLLED for (int turn = 0, work = blockIdx.x; work < args.works; ++turn, work += gridDim.x) {
-      attend(QueryBlock(args.problem, QUERIES, work),
-             make_descriptor(shared + query_offset(turn, warpgroup()), ROW_BYTES));
-    }
+INLINE void take_many_works(const Arguments& args, int warp) {
+  if (warp >= WARPGROUPS * WARPGROUP_WARPS) {
+    cutlass::arch::warpgroup_reg_dealloc<PRODUCER_REGISTERS>();
+    if (warp % WARPGROUP_WARPS == 0 && cute::elect_one_sync()) fetch_works(args);
+  } else {
+    cutlass::arch::warpgroup_reg_alloc<CONSUMER_REGISTERS>();
+    PipelineState queries;
+    PipelineState keys;
+    if (warp / WARPGROUP_WARPS == WARPGROUPS - 1) pass_turn(WARPGROUPS - 1);
+    ROLLED for (int work = blockIdx.x; work < args.works; work += gridDim.x, queries.advance(QUERY_PLACES))
+      attend(args, QueryBlock(args.problem, BLOCK_QUERIES, work), warp, queries, keys);
   }
-};
+}
+
+INLINE void take_one_work(const Arguments& args, const QueryBlock& block, int warp, int busy_warpgroups) {
+  Control& control = control_of(args);
+  const int warpgroup = warp / WARPGROUP_WARPS;
+  if (warp % WARPGROUP_WARPS == 0 && warpgroup < busy_warpgroups && cute::elect_one_sync())
+    fetch_queries(args, block, 0, warpgroup, control.pipelines.producer_expect(QUERIES, warpgroup, QUERY_BYTES));
+  if (is_producer(warp)) {
+    ROLLED for (int tile = 0; tile < min(tile_count(block), args.stages); ++tile)
+      fetch_keys(args, block, tile, tile);
+  }
+  if (MASK_IS_BY_KEY) {
+    for (int key = threadIdx.x; key < tile_count(block) * KEYS; key += THREADS)
+      control.key_mask[key] = block.mask_at(args.problem, 0, key);
+    __syncthreads();
+  }
+  PipelineState keys;
+  if (warpgroup < busy_warpgroups) attend(args, block, warp, {warpgroup}, keys);
+}
 
 KERNEL(hopper_attention, THREADS, MIN_BLOCKS) {
-  const Problem& problem = args.problem;
-  const QueryBlock first(problem, QUERIES, blockIdx.x);
-  Control& control = control_of(args);
+  const QueryBlock block(args.problem, BLOCK_QUERIES, blockIdx.x);
   const int warp = warp_uniform(warp_index());
-  const int tiles = (first.end_key + KEYS - 1) / KEYS;
-  const int own_queries =
-      gridDim.x < args.works ? QUERIES : min(QUERIES, problem.queries - first.first_query);
-  const int busy_warpgroups = (own_queries + WGMMA_M - 1) / WGMMA_M;
-  if (warp == PRODUCER_WARP && cute::elect_one_sync()) {
+  const int own_queries = STAYS ? BLOCK_QUERIES : args.problem.queries - block.first_query;
+  const int busy_warpgroups = min(WARPGROUPS, (own_queries + (WGMMA_M - 1)) / WGMMA_M);
+  if (is_producer(warp)) {
     prefetch_tensor_map(args.k);
     prefetch_tensor_map(args.v);
   }
-  control.pipelines.initialize(args.q, args.stages.value, WARPGROUP_WARPS * busy_warpgroups);
+  control_of(args).pipelines.initialize(args.q, max(args.stages, WARPGROUPS), WARPGROUP_WARPS * busy_warpgroups);
   wait_and_launch_dependents();
-  if (cute::elect_one_sync()) {
-    ROLLED for (int step = warp; step < args.stages.value; step += THREADS / WARP_THREADS)
-      fetch_tile(args, step, tiles, busy_warpgroups);
+  if constexpr (STAYS) {
+    take_many_works(args, warp);
+  } else {
+    take_one_work(args, block, warp, busy_warpgroups);
   }
-  __syncwarp();
-  if (MASK_IS_BY_KEY) {
-    for (int key = threadIdx.x; key < tiles * KEYS; key += THREADS)
-      control.key_mask[key] = first.mask_at(problem, 0, key);
-    __syncthreads();
-  }
-  if (warp < WARPGROUP_WARPS * busy_warpgroups) Consumer{args, warp, tiles, busy_warpgroups}.run();
 }

@@ -1,5 +1,7 @@
 """Fused attention by TMA and wgmma (hopper/attention.cu)."""
 
+from typing import NamedTuple
+
 from tvm_cutlass_eval.ir.sizes import hint, is_symbolic, smaller
 from tvm_cutlass_eval.kernels.attention import block_count, problem
 from tvm_cutlass_eval.kernels.binding import ceil_div, kernel_call, round_up
@@ -20,7 +22,6 @@ from tvm_cutlass_eval.plan.workload import Attention
 from tvm_cutlass_eval.target import KIB, Target
 
 KEYS = (64, 128)
-X = {"X_ORDERED": 0, "X_HADD": 0, "X_ABLATE": 0, "stay": 1, "ring": 64}
 # A stage is refilled two tiles after its use, so a ring that wraps needs four to fetch one tile ahead.
 LEAST_STAGES, MAX_STAGES = 4, 8
 _RING_BYTES = 64 * KIB  # more would keep other blocks off the SM
@@ -35,6 +36,21 @@ _TILE_OVERHEAD = 20
 _SOFTMAX_CYCLES_A_KEY = 1.7
 _HEAD_ELEMENTS_A_CYCLE = 20  # of one key, through both products
 _WAVE_COST = 0.5  # in warpgroups: the start and the end of a wave overlap with nothing
+_STAYING_SHARE = {2: 1.0, 3: 0.9}  # of a warpgroup's time, by how many there are
+X = {"X_OPT": 0, "X_ORDERED": 0}
+
+
+class _Block(NamedTuple):
+    warpgroups: int
+    keys: int  # of a tile
+    stays: bool = False
+
+    @property
+    def queries(self) -> int:
+        return WGMMA_M * self.warpgroups
+
+
+_STAYING = [_Block(warpgroups, keys, stays=True) for warpgroups in _STAYING_SHARE for keys in KEYS]
 
 
 def _suits_tma(launch: Launch) -> bool:
@@ -44,70 +60,74 @@ def _suits_tma(launch: Launch) -> bool:
 
 
 def candidates(workload: Attention, target: Target) -> list[Kernel]:
-    shapes = [
-        (warpgroups, keys)
+    most = ceil_div(hint(workload.queries), WGMMA_M)
+    blocks = [
+        _Block(warpgroups, keys)
         for keys in KEYS
-        for warpgroups in range(
-            1, min(_most_warpgroups(workload, keys), ceil_div(hint(workload.queries), WGMMA_M)) + 1
-        )
-        if _shared_bytes(workload, warpgroups, keys, workload.masked) <= target.shared_bytes
+        for warpgroups in range(1, min(_most_warpgroups(workload, keys), most) + 1)
     ]
-    shapes.sort(key=lambda shape: _cycles(workload, shape[0], shape[1], target))
+    blocks += [block for block in _STAYING if _may_stay(workload, block, target)]
+    blocks = [each for each in blocks if _shared_bytes(workload, each, workload.masked) <= target.shared_bytes]
     return [
-        Kernel.of(FAMILY.name, warpgroups=warpgroups, keys=keys, shared_kib=least)
-        for warpgroups, keys in shapes
-        for least in _least_shared_kib(workload, warpgroups, keys, target)
+        Kernel.of(FAMILY.name, warpgroups=block.warpgroups, keys=block.keys, **more)
+        for block in sorted(blocks, key=lambda block: _cycles(workload, block, target))
+        for more in _placements(workload, block, target)
     ]
 
 
 def bind(workload: Attention, launch: Launch, kernel: Kernel, target: Target) -> tuple[KernelCall, ...]:
-    warpgroups, keys = kernel["warpgroups"], kernel["keys"]
+    parameters = dict(kernel.parameters)
+    block = _Block(kernel["warpgroups"], kernel["keys"], "stays" in parameters)
     by_key = workload.masked and (workload.queries == 1 or launch["mask"].strides[2] == 0)
-    q, k, v = launch.inputs[:3]
-    works = block_count(workload, WGMMA_M * warpgroups)
+    (q, k, v), works = launch.inputs[:3], block_count(workload, block.queries)
     arguments = {
         "q": _tensor_map(workload, q, WGMMA_M),
-        "k": _tensor_map(workload, k, keys),
-        "v": _tensor_map(workload, v, keys),
-        "problem": problem(workload, launch, WGMMA_M * warpgroups),
+        "k": _tensor_map(workload, k, block.keys),
+        "v": _tensor_map(workload, v, block.keys),
+        "problem": problem(workload, launch, block.queries),
         "inverse": inverse_encoding(launch),
         "works": works,
-        "key_tiles": ceil_div(workload.keys, keys),
-        "stages": _stages(workload, warpgroups, keys),
-        "ring_offset": _query_bytes(workload, warpgroups, keys),
-        "control_offset": _tile_bytes(workload, warpgroups, keys),
+        "stages": _stages(workload, block),
+        "control_offset": _tile_bytes(workload, block),
     }
     defines = {
         "HEAD": _head(workload),
-        "WARPGROUPS": warpgroups,
-        "KEYS": keys,
+        "WARPGROUPS": block.warpgroups,
+        "KEYS": block.keys,
+        "STAYS": block.stays,
         **type_defines(workload),
         "MASKED": workload.masked,
         "MASK_IS_FP32": workload.mask_is_fp32,
         "MASK_IS_BY_KEY": by_key,
-        "MIN_BLOCKS": _most_warpgroups(workload, keys) // warpgroups,
-        **{k: v for k, v in X.items() if k.startswith("X_")},
+        "MIN_BLOCKS": _blocks_by_registers(workload, block),
         "CONTROL_BYTES": _CONTROL_BYTES,
+        "X_OPT": block.stays and X["X_OPT"],
+        "X_ORDERED": block.stays and X["X_ORDERED"],
     }
-    resident = target.sm_count * _blocks_on_an_sm(workload, warpgroups, keys, target)
-    grid = (smaller(works, resident) if _may_stay(workload, keys) else works,)
-    block = (WARPGROUP_THREADS * warpgroups,)
-    shared_bytes = max(_shared_bytes(workload, warpgroups, keys, by_key), kernel["shared_kib"] * KIB)
+    grid = (smaller(works, target.sm_count) if block.stays else works,)
+    threads = (WARPGROUP_THREADS * (block.warpgroups + block.stays),)
+    shared_bytes = max(_shared_bytes(workload, block, by_key), parameters.get("shared_kib", 0) * KIB)
+    shape = grid, threads, shared_bytes
+    return (kernel_call("hopper/attention.cu", workload.dtype, target, defines, arguments, *shape),)
+
+
+def _may_stay(workload: Attention, block: _Block, target: Target) -> bool:
+    """Every work must take as long, and fill the ring."""
     return (
-        kernel_call(
-            "hopper/attention.cu", workload.dtype, target, defines, arguments, grid, block, shared_bytes
-        ),
+        not (workload.causal or workload.masked)
+        and ceil_div(workload.keys, block.keys) >= LEAST_STAGES
+        and hint(block_count(workload, block.queries)) > target.sm_count
+        and block.warpgroups <= _most_warpgroups(workload, block.keys)
     )
 
 
-def _least_shared_kib(workload: Attention, warpgroups: int, keys: int, target: Target) -> tuple[int, ...]:
+def _placements(workload: Attention, block: _Block, target: Target) -> list[dict[str, int]]:
     """Where there is an SM for each block, asking for half its memory keeps them from piling up on a few."""
-    may_pile_up = 2 * warpgroups <= _most_warpgroups(workload, keys)
-    return (
-        (EXCLUSIVE_KIB, 0)
-        if may_pile_up and block_count(workload, WGMMA_M * warpgroups) <= target.sm_count
-        else (0,)
-    )
+    if block.stays:
+        return [{"stays": 1}]
+    may_pile_up = _blocks_by_registers(workload, block) > 1
+    is_few = may_pile_up and block_count(workload, block.queries) <= target.sm_count
+    return [{"shared_kib": least} for least in ((EXCLUSIVE_KIB, 0) if is_few else (0,))]
 
 
 def _tensor_map(workload: Attention, view: View, rows: int) -> TensorMap:
@@ -137,49 +157,37 @@ def _most_warpgroups(workload: Attention, keys: int) -> int:
     return SM_REGISTERS // WARPGROUP_THREADS // (scores + weights + sums + others)
 
 
-def _may_stay(workload: Attention, keys: int) -> bool:
-    """Whether a block may take several runs of queries. A mask in shared memory would serve only the first."""
-    return (
-        bool(X["stay"])
-        and not (workload.causal or workload.masked)
-        and ceil_div(workload.keys, keys) >= LEAST_STAGES
-    )
+def _blocks_by_registers(workload: Attention, block: _Block) -> int:
+    return 1 if block.stays else _most_warpgroups(workload, block.keys) // block.warpgroups
 
 
-def _blocks_on_an_sm(workload: Attention, warpgroups: int, keys: int, target: Target) -> int:
-    by_memory = (target.shared_bytes + KIB) // (_shared_bytes(workload, warpgroups, keys, False) + KIB)
-    return min(by_memory, _most_warpgroups(workload, keys) // warpgroups)
+def _stages(workload: Attention, block: _Block) -> int:
+    wanted = max(LEAST_STAGES, min(MAX_STAGES, _RING_BYTES // (2 * block.keys * _head_bytes(workload))))
+    return min(wanted, ceil_div(workload.keys, block.keys))
 
 
-def _stages(workload: Attention, warpgroups: int, keys: int) -> int:
-    wanted = max(LEAST_STAGES, min(MAX_STAGES, X["ring"] * KIB // (2 * keys * _head_bytes(workload))))
-    return min(wanted, ceil_div(workload.keys, keys))
+def _tile_bytes(workload: Attention, block: _Block) -> int:
+    return ((1 + block.stays) * block.queries + 2 * block.keys * _stages(workload, block)) * _head_bytes(workload)
 
 
-def _query_bytes(workload: Attention, warpgroups: int, keys: int) -> int:
-    return (1 + _may_stay(workload, keys)) * WGMMA_M * warpgroups * _head_bytes(workload)
+def _shared_bytes(workload: Attention, block: _Block, holds_mask: bool) -> int:
+    mask_bytes = FLOAT_BYTES * round_up(workload.keys, block.keys) if holds_mask else 0
+    return _tile_bytes(workload, block) + _CONTROL_BYTES + mask_bytes
 
 
-def _tile_bytes(workload: Attention, warpgroups: int, keys: int) -> int:
-    ring_bytes = 2 * keys * _stages(workload, warpgroups, keys) * _head_bytes(workload)
-    return _query_bytes(workload, warpgroups, keys) + ring_bytes
-
-
-def _shared_bytes(workload: Attention, warpgroups: int, keys: int, holds_mask: bool) -> int:
-    mask_bytes = FLOAT_BYTES * round_up(workload.keys, keys) if holds_mask else 0
-    return _tile_bytes(workload, warpgroups, keys) + _CONTROL_BYTES + mask_bytes
-
-
-def _cycles(workload: Attention, warpgroups: int, keys: int, target: Target) -> float:
+def _cycles(workload: Attention, block: _Block, target: Target) -> float:
     """A rough count for the busiest SM."""
-    blocks = ceil_div(block_count(workload, WGMMA_M * warpgroups), target.sm_count)
-    waves = ceil_div(blocks, _blocks_on_an_sm(workload, warpgroups, keys, target))
+    works = ceil_div(block_count(workload, block.queries), target.sm_count)
+    by_memory = target.shared_bytes // _shared_bytes(workload, block, False)
+    waves = ceil_div(works, min(by_memory, _blocks_by_registers(workload, block)))
     one_key = _SOFTMAX_CYCLES_A_KEY + _head(workload) / _HEAD_ELEMENTS_A_CYCLE
-    tiles: float = ceil_div(workload.keys, keys)
+    tiles: float = ceil_div(workload.keys, block.keys)
     if workload.causal:  # a block goes as far as its last query sees
-        tiles = (tiles + min(tiles, ceil_div(WGMMA_M * warpgroups, keys))) / 2
-    one_warpgroup = _BLOCK_OVERHEAD + tiles * (_TILE_OVERHEAD + keys * one_key)
-    return one_warpgroup * (blocks * warpgroups + _WAVE_COST * waves)
+        tiles = (tiles + min(tiles, ceil_div(block.queries, block.keys))) / 2
+    one_warpgroup = _BLOCK_OVERHEAD + tiles * (_TILE_OVERHEAD + block.keys * one_key)
+    if block.stays:
+        return one_warpgroup * (works * block.warpgroups * _STAYING_SHARE[block.warpgroups] + _WAVE_COST)
+    return one_warpgroup * (works * block.warpgroups + _WAVE_COST * waves)
 
 
 FAMILY = Family(

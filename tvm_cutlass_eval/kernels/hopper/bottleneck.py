@@ -246,5 +246,4 @@ FAMILY = Family(
     bind=bind,
     run_time=("patch",),
     reversible=True,
-    prefetches=True,
 )

@@ -2,7 +2,6 @@
 #pragma once
 #include "hopper/pipeline.cuh"
 #include "hopper/runs.cuh"
-#include "hopper/upcoming.cuh"
 #include "hopper/weights.cuh"
 #include "hopper/wgmma.cuh"
 
@@ -34,7 +33,6 @@ struct Pointwise {
 struct Arguments {
   TensorMap input;
   PackedWeights weights;
-  Upcoming upcoming;
   void* output;
   Epilogue epilogue;
   int output_pitch;

@@ -171,5 +171,4 @@ FAMILY = Family(
     bind=bind,
     run_time=("patch", "split", "shared_kib"),
     reversible=True,
-    prefetches=True,
 )

@@ -81,12 +81,11 @@ INLINE void fetch_weights(const Arguments& args) {
   };
   ROLLED while (block < min(blocks, args.b_stages))
     fetch_next();
-  if (args.weights_resident) return prefetch_upcoming(args.upcoming);
+  if (args.weights_resident) return;
   // The ring is full. Until it drains, bring this block's share of the other weights into L2.
   ROLLED for (int ahead = block + blockIdx.z; ahead < blocks; ahead += gridDim.z) {
     cute::SM90_BULK_COPY_G2S::PREFETCH::copy(weights.block(first + ahead), weights.bytes);
   }
-  prefetch_upcoming(args.upcoming);
   ROLLED for (int work = blockIdx.z; work < args.m_tiles; work += gridDim.z) {
     ROLLED while (block < blocks) {
       pipelines.producer_acquire(WEIGHTS, state);

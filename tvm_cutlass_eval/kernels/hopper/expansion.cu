@@ -7,7 +7,6 @@
 #define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED  // every multiple of 8, which takes longer to compile
 #endif
 #include "hopper/pipeline.cuh"
-#include "hopper/upcoming.cuh"
 #include "hopper/wgmma.cuh"
 #include "simt/depthwise.cuh"
 
@@ -19,7 +18,6 @@ struct Arguments {
   const void* squeeze_weights;  // [vectors][squeezed][VECTOR]. They take the place of the expansion's
   float* parts;                 // [images][regions * runs][squeezed]
   void* output;
-  Upcoming upcoming;
   int output_pitch;
   int in_channels;
   float first_slope;
@@ -256,7 +254,6 @@ KERNEL(hopper_expansion, THREADS, MIN_BLOCKS) {
     cute::SM90_BULK_COPY_G2S::copy(of_run(args.taps, TAP_BYTES), filled, shared + args.taps_offset, TAP_BYTES);
     if (SQUEEZES && blockIdx.y + blockIdx.z == 0)
       cute::SM90_BULK_COPY_G2S::PREFETCH::copy(squeeze_weights, squeeze_bytes);
-    prefetch_upcoming(args.upcoming);
   }
   const Window window(args);
   const int places = args.window_rows * args.window_columns;

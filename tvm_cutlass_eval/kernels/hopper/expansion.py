@@ -133,5 +133,4 @@ FAMILY = Family(
     candidates=candidates,
     bind=bind,
     run_time=("rows", "columns", "shared_kib"),
-    prefetches=True,
 )

@@ -9,7 +9,6 @@
 #include "hopper/pipeline.cuh"
 #include "hopper/row_norm.cuh"
 #include "hopper/runs.cuh"
-#include "hopper/upcoming.cuh"
 #include "hopper/weights.cuh"
 #include "hopper/wgmma.cuh"
 
@@ -19,7 +18,6 @@ struct Arguments {
   TensorMap input;       // depth, rows, batch
   TensorMap weight_map;  // of RUN_TIME_WEIGHTS: depth, three axes that order a group's rows, groups
   PackedWeights weights;
-  Upcoming upcoming;
   void* output;
   Epilogue epilogue;
   RowNorm norm;
@@ -56,8 +54,6 @@ constexpr int B_OFFSET = STAGES * A_BYTES;
 constexpr int CONTROL_OFFSET = B_OFFSET + STAGES * B_BYTES;
 constexpr int PRODUCER_REGISTERS = 40;
 constexpr int CONSUMER_REGISTERS = 232;
-constexpr int PREFETCHING_WARP = 2;  // of the producers' warpgroup
-constexpr int PREFETCH_DELAY_NS = 1000;
 constexpr int LINE_BYTES = 128;  // of the caches
 constexpr uint16_t BOTH_BLOCKS = 0b11;
 
@@ -391,11 +387,5 @@ KERNEL(hopper_gemm, CONSUMER_THREADS + WARPGROUP_THREADS, 1) {
     cutlass::arch::warpgroup_reg_dealloc<PRODUCER_REGISTERS>();
     if (warp == CONSUMER_WARPS + ACTIVATIONS && cute::elect_one_sync()) fetch<ACTIVATIONS>(args);
     if (warp == CONSUMER_WARPS + WEIGHTS && cute::elect_one_sync()) fetch<WEIGHTS>(args);
-    if (warp == CONSUMER_WARPS + PREFETCHING_WARP && cute::elect_one_sync()) {
-      // This kernel's own first weights come before those.
-      grid_dependency_wait();
-      __nanosleep(PREFETCH_DELAY_NS);
-      prefetch_upcoming(args.upcoming);
-    }
   }
 }

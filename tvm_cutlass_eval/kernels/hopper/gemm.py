@@ -286,6 +286,5 @@ FAMILY = Family(
     candidates=lambda workload, target: ranked(product_of(workload), target),
     bind=bind,
     run_time=("cluster",),
-    prefetches=True,
     exclusive=False,
 )

@@ -8,7 +8,6 @@
 #include <cute/arch/copy_sm90.hpp>
 
 #include "hopper/pipeline.cuh"
-#include "hopper/upcoming.cuh"
 #include "hopper/wgmma.cuh"
 #include "larger.cuh"
 #include "quantized.cuh"
@@ -18,7 +17,6 @@ struct Arguments {
   const void* weights;  // [runs of channels][STEPS][a warpgroup's threads][FRAGMENT words]
   const float* bias;
   void* output;
-  Upcoming upcoming;
   int strides[4];
   int size[2];
   int origin[2];
@@ -198,7 +196,6 @@ KERNEL(hopper_stem, THREADS, MIN_BLOCKS) {
   float bias[HALVES];
   UNROLL for (int half = 0; half < HALVES; ++half)
     bias[half] = args.bias[blockIdx.y * RUN + vector_of(half) * VECTOR + lane_index() / ROW_LANES];
-  if (threadIdx.x == 0) prefetch_upcoming(args.upcoming);
   wait_and_launch_dependents();
 
   int index = blockIdx.x;

@@ -208,5 +208,4 @@ FAMILY = Family(
     candidates=candidates,
     bind=bind,
     run_time=("rows", "columns"),
-    prefetches=True,
 )
