@@ -185,7 +185,7 @@ OTHERS = {
     "excited, stride 2": excited((41, 37), 72, 24, stride=2, epilogue=w.Epilogue(), dtype="float32"),
     "inverted, stride 2": inverted((61, 47), (16, 70), stride=2, first=w.Epilogue(("relu",))),
     "inverted and dilated": inverted((19, 33), (40, 120), 30, kernel=5, dilation=2, dtype="bfloat16"),
-    "deep inverted block": inverted((7, 6), (504, 1000), 130, epilogue=w.Epilogue()),
+    "deep inverted block": inverted((7, 6), (376, 1000), 300, epilogue=w.Epilogue()),
     "inverted, padded on two sides": inverted((10, 12), (24, 24), stride=2, padding=(0, 0, 1, 1)),
     "strided bottleneck": bottleneck((29, 31), (136, 120, 448, 250), stride=2),
     "kept before a 1x1": bottleneck((21, 19), (128, 128, 101), FULL, BIASED, "bfloat16"),

@@ -59,7 +59,10 @@ def best_inference(model: Model, element_type: str, device: str = "cuda") -> Inf
     with gpu_lock(shared=True), torch.no_grad():
         network = copy.deepcopy(model.module).to(device)
         folded = fold_batch_norms(network, cast(examples, device, torch.float32))
-        network = network.to(dtype).requires_grad_(False)
+        # Only for weights that require gradients does matmul fold a transposed input's batch into its rows.
+        # Otherwise a linear layer on one becomes a batch of tiny products.
+        for weight in network.to(dtype).parameters():
+            weight.requires_grad_(weight.is_floating_point())
         inference = Inference(network, _suits_channels_last(network), folded)
     with undisturbed(), torch.no_grad():  # cuDNN times its plans on the first call
         try:

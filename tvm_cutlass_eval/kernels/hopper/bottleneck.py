@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tvm_cutlass_eval.ir.dtypes import element_bytes
 from tvm_cutlass_eval.kernels.binding import (
     ceil_div,
     constant,
@@ -30,6 +31,7 @@ from tvm_cutlass_eval.kernels.hopper.layout import (
     cover,
     stages,
 )
+from tvm_cutlass_eval.kernels.hopper.pair import LEAST_PAIRED_BYTES, LEAST_WIDENING
 from tvm_cutlass_eval.kernels.hopper.weights import as_stages, channel_order
 from tvm_cutlass_eval.plan.pairs import members
 from tvm_cutlass_eval.plan.plan import Launch
@@ -129,7 +131,13 @@ def _accepts(pair: Pair) -> bool:
 
 
 def _is_worthwhile(pair: Pair) -> bool:
-    return output_pixels(_Chain.of(pair).first) >= _LEAST_TILES * WGMMA_M
+    """Its tail is slow for one warpgroup, so it pays where memory is the limit, or the first's im2col."""
+    first, wide, *_ = chain = _Chain.of(pair)
+    if chain.registers > _REGISTERS[2, 1] or output_pixels(first) < _LEAST_TILES * WGMMA_M:
+        return False
+    is_past_l2 = output_pixels(wide) * wide.out_channels * element_bytes(pair.dtype) >= LEAST_PAIRED_BYTES
+    is_strided = first.stride != (1, 1) and not (wide.epilogue.residual or chain.last)
+    return is_strided or (is_past_l2 and wide.out_channels >= LEAST_WIDENING * first.out_channels)
 
 
 def candidates(pair: Pair, target: Target) -> list[Kernel]:

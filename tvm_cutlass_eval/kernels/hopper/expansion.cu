@@ -47,6 +47,7 @@ constexpr int ROW_BYTES = (K_CHUNKS * CHUNK_STEPS + K_BLOCK_STEPS - 1) / K_BLOCK
 constexpr int WEIGHT_BYTES = RUN * ROW_BYTES;
 constexpr int CHANNEL_FLOATS = TAPS + 2;
 constexpr int TAP_BYTES = RUN * CHANNEL_FLOATS * sizeof(float);
+constexpr bool HAS_SHORT_ROWS = K_CHUNKS <= 4;  // so their loads can fly while the sums still take registers
 constexpr int FIRST_BIAS = TAPS;
 constexpr int SECOND_BIAS = TAPS + 1;
 
@@ -100,14 +101,14 @@ struct Rows {
 
   // Neighbouring channels are not neighbours in a fragment. The weights' columns are in the same order.
   INLINE void load_tile(const Arguments& args, const Window& window, int tile) {
+    if (tile * WGMMA_M >= window.count) return;
     UNROLL for (int half = 0; half < 2; ++half) {
-      const int pixel = window.first_pixel + window.distance(index(tile, half), args.conv.size[1]);
+      const int own = min(index(tile, half), window.count - 1);
+      const int pixel = window.first_pixel + window.distance(own, args.conv.size[1]);
       const int64_t start = int64_t(pixel) * args.conv.input_pitch + chunk_column(0);
       UNROLL for (int chunk = 0; chunk < K_CHUNKS; ++chunk) {
-        const bool has_channels = chunk + 1 < K_CHUNKS || chunk_column(chunk) < args.in_channels;
-        const Packed<VECTOR> packed = index(tile, half) < window.count && has_channels
-                                          ? load(args.conv.input, start + chunk * GROUP_N)
-                                          : Packed<VECTOR>{};
+        const bool exists = chunk + 1 < K_CHUNKS || chunk_column(chunk) < args.in_channels;
+        const Packed<VECTOR> packed = exists ? load(args.conv.input, start + chunk * GROUP_N) : Packed<VECTOR>{};
         UNROLL for (int word = 0; word < Packed<VECTOR>::WORDS; ++word)
           words[chunk * CHUNK_STEPS + word / 2][word % 2 * 2 + half] = packed.words[word];
       }
@@ -162,8 +163,9 @@ INLINE void expand(const Arguments& args, const Window& window, uint64_t* filled
       Expanded sums;
       multiply(args, rows[ahead], sums);
       const int later = tile + TILES_AHEAD * WARPGROUPS;
-      if (later < tiles) rows[ahead].load_tile(args, window, later);
+      if (HAS_SHORT_ROWS) rows[ahead].load_tile(args, window, later);
       keep_tile(args, window, tile, sums);
+      if (!HAS_SHORT_ROWS) rows[ahead].load_tile(args, window, later);
     }
   }
 }
@@ -241,7 +243,7 @@ INLINE void squeeze(const Arguments& args, uint64_t* filled) {
   }
 }
 
-KERNEL(hopper_expansion, THREADS, MIN_BLOCKS) {
+KERNEL(hopper_expansion, COUNTED_THREADS, MIN_BLOCKS) {
   uint64_t* filled = shared_at<uint64_t>(args.barrier_offset);
   const int squeeze_bytes = args.squeezed * RUN * sizeof(Element);
   auto of_run = [](const void* all, int bytes) { return static_cast<const char*>(all) + blockIdx.x * bytes; };

@@ -15,11 +15,11 @@ from tvm_cutlass_eval.kernels.hopper.weights import channel_order, swizzled
 from tvm_cutlass_eval.kernels.jit.headers import ACTIVATION_CODES
 from tvm_cutlass_eval.kernels.simt import depthwise, excite, squeeze
 from tvm_cutlass_eval.plan.pairs import members
-from tvm_cutlass_eval.plan.plan import Buffer, Launch
+from tvm_cutlass_eval.plan.plan import Launch
 from tvm_cutlass_eval.plan.workload import ALIGNMENT, Conv2d, Pair, SqueezeExcite
 from tvm_cutlass_eval.target import KIB, Target
 
-_MOST_IN_CHANNELS = 512  # a thread holds whole rows in its registers
+_MOST_IN_CHANNELS = 384  # a thread holds whole rows in its registers, and a block all its weights
 _MOST_TAPS, _MOST_STRIDE, _MOST_DILATION = 25, 2, 2  # a wider window is mostly halo, which is expanded again
 _MOST_IMAGES = _MOST_REGIONS = 0xFFFF  # of a grid
 _LEAST_REGION_PIXELS = 16
@@ -71,25 +71,24 @@ def bind(pair: Pair, launch: Launch, kernel: Kernel, target: Target) -> tuple[Ke
     }
     later_calls = []
     if gate := block.gate:
-        parts = Address(Buffer("scratch", "float32", math.prod(tiling.grid) * gate.squeezed))
-        weights = _by_vector(gating[0]["w1"].constant().T, gate.channels, gate.squeezed).swapaxes(1, 2)
+        parts = squeeze.Parts.new(gate, math.prod(tiling.grid[:2]))
+        weights = _by_vector(gating[0]["w1"].constant().T, gate.channels, parts.squeezed).swapaxes(1, 2)
         arguments |= {
             "squeeze_weights": constant(weights),
-            "parts": parts,
-            "squeezed": gate.squeezed,
+            "parts": parts.address,
+            "squeezed": parts.squeezed,
             "inverse_pixels": 1 / gate.pixels,
         }
         # Each pixel is read and then scaled by one thread, so the output can serve as the tensor between.
         in_place = replace(gating[0], inputs=(y, *gating[0].inputs[1:]))
-        blocks = squeeze.share_out(gate, in_place, target)
-        blocks = blocks._replace(arguments=blocks.arguments | {"parts": parts})
-        later_calls.append(excite.excite_call(gate, in_place, blocks, math.prod(tiling.grid[:2]), target))
+        later_calls.append(excite.excite_call(gate, in_place, parts, target))
     defines = depthwise.conv_defines(second, tile) | {
         "RUN": tiling.run,
         "K_CHUNKS": block.chunks,
         "TILES_AHEAD": block.tiles_ahead,
         "WARPGROUPS": tiling.warpgroups,
         "MIN_BLOCKS": tiling.blocks_by_registers,
+        "COUNTED_THREADS": tiling.counted_threads,
         "FIRST_ACTIVATION": ACTIVATION_CODES[first.epilogue.activation],
         "SECOND_ACTIVATION": ACTIVATION_CODES[second.epilogue.activation],
         "SQUEEZES": bool(gate),

@@ -30,7 +30,7 @@ _WARPGROUPS = (2, 4)
 _LEAST_RUN, MOST_RUN = 24, 128
 _MOST_SIDE = 32  # of a region
 _CHUNKS_IN_FLIGHT = 4
-_OTHER_REGISTERS = 24
+_OTHER_REGISTERS = 32
 _CANDIDATES, _OF_ONE_BINARY = 24, 3
 
 # The cost model, in cycles of one SM, which issues an instruction for each of a warpgroup's warps in a cycle.
@@ -121,7 +121,7 @@ class Tiling(NamedTuple):
         """The bytes of each part of shared memory, in order."""
         block, pitch = self.block, (self.run // ALIGNMENT | 1) * PIECE_BYTES
         return {
-            "weights": max(block.depth, block.gate.squeezed if block.gate else 0) * self.run * ELEMENT_BYTES,
+            "weights": max(block.depth, round_up(block.gate.squeezed) if block.gate else 0) * self.run * ELEMENT_BYTES,
             "taps": (math.prod(block.depthwise.kernel) + 2) * self.run * FLOAT_BYTES,
             "window": math.prod(self.window) * pitch,
             "sums": (self.slots + 1) * self.run * FLOAT_BYTES if block.gate else 0,
@@ -129,11 +129,23 @@ class Tiling(NamedTuple):
         }
 
     @property
-    def blocks_by_registers(self) -> int:
+    def registers(self) -> int:
+        """That a thread needs."""
         block = self.block
         expanding = 8 * block.chunks * block.tiles_ahead + self.run // 2
         convolving = QUAD * (self.tile_h * self.tile_w + self._inputs(1, self.tile_w))
-        return SM_REGISTERS // self.threads // (max(expanding, convolving) + _OTHER_REGISTERS + 8)
+        return max(expanding, convolving) + _OTHER_REGISTERS
+
+    @property
+    def blocks_by_registers(self) -> int:
+        return SM_REGISTERS // self.threads // self.registers
+
+    @property
+    def counted_threads(self) -> int:
+        """For the compiler. A lone block leaves a warpgroup's registers, so that its neighbours can overlap it."""
+        more = self.threads + WARPGROUP_THREADS
+        leaves_room = self.blocks_by_registers == 1 and more * (self.registers - ALIGNMENT) <= SM_REGISTERS
+        return more if leaves_room and self.warpgroups == 2 else self.threads
 
     def blocks_on_an_sm(self, target: Target) -> int:
         return min(self.blocks_by_registers, (target.shared_bytes + KIB) // (sum(self.sizes.values()) + KIB))

@@ -46,8 +46,8 @@ _PREFERRED_STAGES = 2  # of each ring, before the other gets more
 
 # When a pair pays. Each block reads all the weights, so those must be few.
 _MOST_IN_CHANNELS, _MOST_MIDDLE_CHANNELS = 128, 2048
-_LEAST_WIDENING = 2
-_LEAST_BYTES = 16 << 20  # a smaller tensor is read back from L2, and then the pair gains nothing
+LEAST_WIDENING = 2
+LEAST_PAIRED_BYTES = 16 << 20  # a smaller tensor is read back from L2, and then the pair gains nothing
 
 
 class _Stages(NamedTuple):
@@ -85,9 +85,9 @@ def _is_worthwhile(pair: Pair) -> bool:
     first, second = _convs(pair)
     wide, narrow = first.out_channels, max(first.in_channels, second.out_channels)
     return (
-        _LEAST_WIDENING * narrow <= wide <= _MOST_MIDDLE_CHANNELS
+        LEAST_WIDENING * narrow <= wide <= _MOST_MIDDLE_CHANNELS
         and first.in_channels <= _MOST_IN_CHANNELS
-        and wide * output_pixels(first) * element_bytes(pair.dtype) >= _LEAST_BYTES
+        and wide * output_pixels(first) * element_bytes(pair.dtype) >= LEAST_PAIRED_BYTES
     )
 
 

@@ -150,28 +150,33 @@ INLINE void convolve_tile(const Arguments& args, const uint32_t (&weights)[STEPS
 
 // Without a pool the window is one pixel. Positions outside repeat the edge, which cannot change a maximum.
 INLINE void pool_region(const Arguments& args, const Region& region) {
-  const int vectors = args.region_rows * args.region_columns.value * RUN_VECTORS;
-  ROLLED for (int index = threadIdx.x; index < vectors; index += THREADS) {
-    const int vector = unsigned(index) % RUN_VECTORS;
-    const auto [row, column] = divmod(unsigned(index) / RUN_VECTORS, args.region_columns);
-    const int y = region.top + row;
-    const int x = region.left + column;
-    const int channel = blockIdx.y * RUN + vector * VECTOR;
-    if (y >= args.out_size[0] || x >= args.out_size[1] || channel >= args.channels) continue;
-    auto inside = [](int place, int first, int size) { return min(max(place, -first), size - 1 - first); };
+  constexpr bool POOLS = WINDOW_H * WINDOW_W > 1;
+  constexpr int SLOTS = THREADS / RUN_VECTORS;  // threads that share a vector of channels
+  constexpr int AT_ONCE = POOLS ? 1 : 4;
+  const int vector = threadIdx.x % RUN_VECTORS;
+  const int channel = blockIdx.y * RUN + vector * VECTOR;
+  if (threadIdx.x >= SLOTS * RUN_VECTORS || channel >= args.channels) return;
+  const int outputs = min(args.region_rows, args.out_size[0] - region.top) * args.region_columns.value;
+  const int columns = args.out_size[1] - region.left;
+  const int first_pixel = (region.image * args.out_size[0] + region.top) * args.out_size[1] + region.left;
+  auto place = [&](int axis, int output, int tap, int first) {
+    const int wanted = output * args.pool_stride[axis] + tap;
+    return POOLS ? min(max(wanted, -first), args.conv_size[axis] - 1 - first) : output;
+  };
+  UNROLL_BY(AT_ONCE) for (int index = threadIdx.x / RUN_VECTORS; index < outputs; index += SLOTS) {
+    const auto [row, column] = divmod(index, args.region_columns);
     Packed<VECTOR> largest;
     UNROLL for (int i = 0; i < WINDOW_H; ++i) {
-      const int down = inside(row * args.pool_stride[0] + i, region.conv_top, args.conv_size[0]);
       UNROLL for (int j = 0; j < WINDOW_W; ++j) {
-        const int across = inside(column * args.pool_stride[1] + j, region.conv_left, args.conv_size[1]);
-        const int pixel = down * args.plane_pitch.value + across;
-        const Packed<VECTOR> packed =
-            shared_at<Packed<VECTOR>>(args.results_offset + pixel * RESULT_PITCH)[vector];
+        const int pixel =
+            place(0, row, i, region.conv_top) * args.plane_pitch.value + place(1, column, j, region.conv_left);
+        const Packed<VECTOR> packed = shared_at<Packed<VECTOR>>(args.results_offset + pixel * RESULT_PITCH)[vector];
         if (i + j == 0) largest = packed;
         if (i + j > 0) keep_larger(largest, packed);
       }
     }
-    const int64_t pixel = (region.image * args.out_size[0] + y) * args.out_size[1] + x;
+    if (column >= columns) continue;
+    const int64_t pixel = first_pixel + row * args.out_size[1] + column;
     if constexpr (IS_BYTE<Output>) {
       float values[1][VECTOR];
       unpack(largest, values[0]);

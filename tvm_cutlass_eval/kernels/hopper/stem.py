@@ -103,6 +103,7 @@ def _accepts(pair: Pair) -> bool:
         and all(
             isinstance(pool, Pool2d)
             and (pool.mode, pool.batch, pool.size) == ("max", conv.batch, conv.out_size)
+            and math.prod(pool.kernel) > 1
             and max(*pool.kernel, *pool.stride) <= _MOST_WINDOW
             for pool in pools
         )

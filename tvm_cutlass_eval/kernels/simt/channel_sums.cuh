@@ -28,19 +28,14 @@ INLINE int end_pixel(const Image& image) {
 INLINE int64_t row_of(const Image& image, int pixel) { return int64_t(blockIdx.x) * image.pixels + pixel; }
 
 template <class Chunk>
-INLINE Chunk load_chunk(const void* base, int64_t offset) {
-  using Value = std::conditional_t<sizeof(Chunk) == VECTOR, uint8_t, Element>;
-  return *reinterpret_cast<const Chunk*>(static_cast<const Value*>(base) + offset);
-}
-
-template <class Chunk>
 INLINE void load_pixels(const Image& image, int first, Chunk (&packed)[IN_FLIGHT]) {
-  UNROLL for (int i = 0; i < IN_FLIGHT; ++i) {
-    const int pixel = first + i * PIXELS_AT_ONCE;
-    packed[i] = pixel < end_pixel(image)
-                    ? load_chunk<Chunk>(image.data, row_of(image, pixel) * image.pitch + thread_channel())
-                    : Chunk{};
-  }
+  constexpr int VALUE_BYTES = sizeof(Chunk) / VECTOR;
+  const int left = end_pixel(image) - first;
+  const int64_t step = int64_t(image.pitch) * (PIXELS_AT_ONCE * VALUE_BYTES);
+  const char* place =
+      static_cast<const char*>(image.data) + (row_of(image, first) * image.pitch + thread_channel()) * VALUE_BYTES;
+  UNROLL for (int i = 0; i < IN_FLIGHT; ++i, place += step)
+    packed[i] = i * PIXELS_AT_ONCE < left ? *reinterpret_cast<const Chunk*>(place) : Chunk{};
 }
 
 INLINE float sum_pixels_of_warp(float value) {
@@ -74,12 +69,4 @@ INLINE float mean_of_range(const Image& image) {
   UNROLL for (const auto& warp : by_warp)
     sum += warp[threadIdx.x % RUN];
   return sum / image.pixels;
-}
-
-// Starts copying this run's `rows` x RUN weights into shared memory.
-INLINE void prefetch_weights(Element* destination, const void* weights, int rows) {
-  const Element* source = static_cast<const Element*>(weights) + int64_t(blockIdx.y) * rows * RUN;
-  for (int i = threadIdx.x * PIECE; i < rows * RUN; i += THREADS * PIECE)
-    copy_async(shared_address(destination + i), source + i);
-  commit_copies();
 }

@@ -1,106 +1,105 @@
 // The second half of squeeze-and-excitation: each block finishes the hidden layer, computes the gates of its
-// own channels, and scales its pixels.
-#include "epilogue.cuh"
+// own channels, and scales its pixels. On a small image its time is its count of instructions after the wait.
+#include "activations.cuh"
 #include "simt/channel_sums.cuh"
 
 struct Arguments {
   Image input;
   void* output;
-  const float* parts;
-  const float* hidden_bias;
-  const void* weights;  // [runs][squeezed][RUN]
+  const float* parts;        // [images][part_count][squeezed]
+  const float* hidden_bias;  // padded to THREADS
+  const void* weights;       // [runs][slices][THREADS][VECTOR]
   const float* gate_bias;
   int output_pitch;
   int part_count;
-  int squeezed;
-  int staged;
-  int activation;
-  int gate;
+  int squeezed;  // a multiple of SHARERS
+  int slices;
 };
 
 constexpr int MAX_SQUEEZED = 1024;
-constexpr int PARTS_IN_FLIGHT = 16;
+constexpr int SHARERS = THREADS / RUN;  // neighbouring lanes that share a unit's parts, and a channel's units
+constexpr int SLICE = SHARERS * VECTOR;  // units
+constexpr int SLICES_AHEAD = 4;
+constexpr int PARTS_IN_FLIGHT = 4;
 constexpr int MIN_BLOCKS = 3;
 
-static_assert(RUN == 2 * WARP_THREADS, "each lane takes two gates");
+static_assert(SHARERS == 4, "a lane loads a float4 of the parts");
 
-extern __shared__ __align__(PIECE_BYTES)
-Element staged_weights[];
+// The sum of all parts of one unit. Each of the sharers adds some parts of all their units.
+INLINE float total_of(const Arguments& args, int unit) {
+  const int share = unit % SHARERS;
+  const int count = unit < args.squeezed ? args.part_count : 0;
+  const float* part = args.parts + (int64_t(blockIdx.x) * args.part_count + share) * args.squeezed + unit - share;
+  float4 sums = {};
+  ROLLED for (int first = share; first < count; first += PARTS_IN_FLIGHT * SHARERS) {
+    float4 loaded[PARTS_IN_FLIGHT] = {};
+    UNROLL for (int i = 0; i < PARTS_IN_FLIGHT; ++i, part += SHARERS * args.squeezed) {
+      if (first + i * SHARERS < count) loaded[i] = *reinterpret_cast<const float4*>(part);
+    }
+    UNROLL for (const float4& four : loaded)
+      sums = {sums.x + four.x, sums.y + four.y, sums.z + four.z, sums.w + four.w};
+  }
+  // Of two values a lane keeps one, and trades the other for its partner's.
+  auto trade = [&](float low, float high, int distance) {
+    const bool is_high = share & distance;
+    return (is_high ? high : low) + __shfl_xor_sync(ALL_LANES, is_high ? low : high, distance);
+  };
+  return trade(trade(sums.x, sums.z, 2), trade(sums.y, sums.w, 2), 1);
+}
 
 KERNEL(excite, THREADS, MIN_BLOCKS) {
-  __shared__ float hidden[MAX_SQUEEZED];
-  __shared__ float shares[THREADS];
-  __shared__ __align__(PIECE_BYTES) float by_warp[WARPS][RUN];
+  __shared__ __align__(PIECE_BYTES) float hidden[MAX_SQUEEZED];
   __shared__ __align__(PIECE_BYTES) float gates[RUN];
-  if (args.staged) prefetch_weights(staged_weights, args.weights, args.squeezed);
-  const Element* weights = args.staged
-                               ? staged_weights
-                               : static_cast<const Element*>(args.weights) + blockIdx.y * RUN * args.squeezed;
-  for (int unit = threadIdx.x; unit < args.squeezed; unit += THREADS) hidden[unit] = args.hidden_bias[unit];
-  const float gate_bias = args.gate_bias[blockIdx.y * RUN + threadIdx.x % RUN];
-  // With few units, several threads share the parts of each, so that all the loads are in flight at once.
-  const int width = min(args.squeezed, THREADS);
-  const int sharers = THREADS / width;
-  const int share = threadIdx.x / width;
-  const float* parts = args.parts + int64_t(blockIdx.x) * args.part_count * args.squeezed;
+  auto weights_of = [&](int slice) {
+    return load(args.weights, ((blockIdx.y * args.slices + slice) * THREADS + threadIdx.x) * VECTOR);
+  };
+  Packed<VECTOR> ahead[SLICES_AHEAD];
+  UNROLL for (int slice = 0; slice < SLICES_AHEAD; ++slice)
+    ahead[slice] = weights_of(min(slice, args.slices - 1));
+  float hidden_bias = args.hidden_bias[threadIdx.x];
+  const float gate_bias = args.gate_bias[blockIdx.y * RUN + threadIdx.x / SHARERS];
+  const int end = end_pixel(args.input);
+  int first = first_pixel(args.input);
   wait_and_launch_dependents();
 
   Packed<VECTOR> packed[IN_FLIGHT];
-  load_pixels(args.input, first_pixel(args.input), packed);
-  for (int first = 0; first < args.squeezed; first += THREADS) {
-    const int unit = first + threadIdx.x - share * width;
-    float sum = 0.f;
-    for (int part = share; part < args.part_count && unit < args.squeezed;
-         part += PARTS_IN_FLIGHT * sharers) {
-      float loaded[PARTS_IN_FLIGHT];
-      UNROLL for (int i = 0; i < PARTS_IN_FLIGHT; ++i)
-        loaded[i] =
-            part + i * sharers < args.part_count ? parts[(part + i * sharers) * args.squeezed + unit] : 0.f;
-      UNROLL for (int i = 0; i < PARTS_IN_FLIGHT; ++i)
-        sum += loaded[i];
-    }
-    shares[threadIdx.x] = sum;
-    __syncthreads();
-    if (share > 0 || unit >= args.squeezed) continue;
-    for (int other = 1; other < sharers; ++other) sum += shares[other * width + unit];
-    hidden[unit] = activated(hidden[unit] + sum, args.activation);
+  load_pixels(args.input, first, packed);
+  ROLLED for (int unit = threadIdx.x; unit < args.slices * SLICE; unit += THREADS) {
+    if (unit >= THREADS) hidden_bias = args.hidden_bias[unit];
+    hidden[unit] = activated(total_of(args, unit) + hidden_bias, HIDDEN_ACTIVATION);
   }
-  wait_for_copies<0>();
   __syncthreads();
 
-  const int warp = warp_index();
-  const int pair = lane_index() * 2;
   float sums[2] = {};
-  UNROLL_BY(4) for (int unit = warp; unit < args.squeezed; unit += WARPS) {
-    float two[2];
-    unpack(load<2>(weights, unit * RUN + pair), two);
-    sums[0] += hidden[unit] * two[0];
-    sums[1] += hidden[unit] * two[1];
+  auto add_slice = [&](int slice, const Packed<VECTOR>& eight) {
+    float weights[VECTOR];
+    float units[VECTOR];
+    unpack(eight, weights);
+    load_floats(hidden + slice * SLICE + threadIdx.x % SHARERS * VECTOR, units);
+    UNROLL for (int i = 0; i < VECTOR; ++i)
+      sums[i % 2] += units[i] * weights[i];
+  };
+  UNROLL for (int slice = 0; slice < SLICES_AHEAD; ++slice) {
+    if (slice < args.slices) add_slice(slice, ahead[slice]);
   }
-  by_warp[warp][pair] = sums[0];
-  by_warp[warp][pair + 1] = sums[1];
-  __syncthreads();
-  if (threadIdx.x < RUN) {
-    float sum = gate_bias;
-    UNROLL for (int other = 0; other < WARPS; ++other)
-      sum += by_warp[other][threadIdx.x];
-    gates[threadIdx.x] = activated(sum, args.gate);
-  }
+  UNROLL_BY(2) for (int slice = SLICES_AHEAD; slice < args.slices; ++slice)
+    add_slice(slice, weights_of(slice));
+  const float gate = activated(sum_lanes<SHARERS>(sums[0] + sums[1]) + gate_bias, GATE);
+  if (threadIdx.x % SHARERS == 0) gates[threadIdx.x / SHARERS] = gate;
   __syncthreads();
 
   float scale[VECTOR];
   load_floats(gates + threadIdx.x % LANES * VECTOR, scale);
-  for (int first = first_pixel(args.input); first < end_pixel(args.input);
-       first += IN_FLIGHT * PIXELS_AT_ONCE) {
-    if (first != first_pixel(args.input)) load_pixels(args.input, first, packed);
-    UNROLL for (int i = 0; i < IN_FLIGHT; ++i) {
-      const int pixel = first + i * PIXELS_AT_ONCE;
+  Element* place = static_cast<Element*>(args.output) + row_of(args.input, first) * args.output_pitch + thread_channel();
+  ROLLED for (;; load_pixels(args.input, first, packed)) {
+    UNROLL for (int i = 0; i < IN_FLIGHT; ++i, first += PIXELS_AT_ONCE) {
+      if (first >= end) return;
       float values[VECTOR];
       unpack(packed[i], values);
       UNROLL for (int j = 0; j < VECTOR; ++j)
         values[j] *= scale[j];
-      store(args.output, row_of(args.input, pixel) * args.output_pitch + thread_channel(), values,
-            pixel < end_pixel(args.input));
+      store(place, 0, values);
+      place += int64_t(PIXELS_AT_ONCE) * args.output_pitch;
     }
   }
 }

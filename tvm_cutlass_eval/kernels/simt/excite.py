@@ -1,43 +1,41 @@
 """Squeeze-and-excitation: the call of squeeze.py, and then the second half (simt/excite.cu)."""
 
-from tvm_cutlass_eval.kernels.binding import constant, floats, padded
+from tvm_cutlass_eval.kernels.binding import ceil_div, constant, floats, kernel_call, padded
 from tvm_cutlass_eval.kernels.call import Address, Kernel, KernelCall
 from tvm_cutlass_eval.kernels.family import Family
 from tvm_cutlass_eval.kernels.jit.headers import ACTIVATION_CODES
-from tvm_cutlass_eval.kernels.simt.channel_sums import RUN
-from tvm_cutlass_eval.kernels.simt.squeeze import Blocks, share_out, squeeze_call
+from tvm_cutlass_eval.kernels.simt.channel_sums import RUN, THREADS
+from tvm_cutlass_eval.kernels.simt.squeeze import SHARERS, Parts, share_out, squeeze_call
 from tvm_cutlass_eval.plan.plan import Launch
-from tvm_cutlass_eval.plan.workload import SqueezeExcite
+from tvm_cutlass_eval.plan.workload import ALIGNMENT, SqueezeExcite
 from tvm_cutlass_eval.target import Target
+
+_SLICE = SHARERS * ALIGNMENT  # units
 
 
 def bind(workload: SqueezeExcite, launch: Launch, kernel: Kernel, target: Target) -> tuple[KernelCall, ...]:
-    blocks = share_out(workload, launch, target)
-    _, runs, ranges = blocks.grid
-    return (
-        squeeze_call(workload, launch, blocks, target),
-        excite_call(workload, launch, blocks, runs * ranges, target),
-    )
+    squeeze, parts = squeeze_call(workload, launch, target)
+    return squeeze, excite_call(workload, launch, parts, target)
 
 
-def excite_call(
-    workload: SqueezeExcite, launch: Launch, blocks: Blocks, part_count: int, target: Target
-) -> KernelCall:
-    """Each image has `part_count` parts of the hidden layer."""
-    first_bias, second_weights, second_bias = launch.inputs[2:]
-    runs, squeezed = blocks.grid[1], workload.squeezed
-    weights = padded(second_weights.constant(), (runs * RUN, squeezed)).reshape(runs, RUN, squeezed)
+def excite_call(workload: SqueezeExcite, launch: Launch, parts: Parts, target: Target) -> KernelCall:
+    grid, image = share_out(workload, launch, target)
+    runs, slices = grid[1], ceil_div(workload.squeezed, _SLICE)
+    weights = padded(launch["w2"].constant(), (runs * RUN, slices * _SLICE)).reshape(runs, RUN, slices, _SLICE)
     arguments = {
+        "input": image,
         "output": Address.of(launch["y"]),
-        "hidden_bias": floats(first_bias, squeezed),
+        "parts": parts.address,
+        "hidden_bias": floats(launch["b1"], max(THREADS, slices * _SLICE)),
         "weights": constant(weights.swapaxes(1, 2)),
-        "gate_bias": floats(second_bias, runs * RUN),
+        "gate_bias": floats(launch["b2"], runs * RUN),
         "output_pitch": launch["y"].pitch,
-        "part_count": part_count,
-        "activation": ACTIVATION_CODES[workload.activation],
-        "gate": ACTIVATION_CODES[workload.gate],
+        "part_count": parts.each_image,
+        "squeezed": parts.squeezed,
+        "slices": slices,
     }
-    return blocks.call("simt/excite.cu", workload.dtype, target, arguments)
+    defines = {"HIDDEN_ACTIVATION": ACTIVATION_CODES[workload.activation], "GATE": ACTIVATION_CODES[workload.gate]}
+    return kernel_call("simt/excite.cu", workload.dtype, target, defines, arguments, grid, (THREADS,))
 
 
 FAMILY = Family(name="squeeze_excite", provider="cuda", workloads=(SqueezeExcite,), bind=bind)

@@ -15,6 +15,14 @@ constexpr int MIN_BLOCKS = 4;
 extern __shared__ __align__(PIECE_BYTES)
 Element staged_weights[];
 
+// Starts copying this run's `rows` x RUN weights into shared memory.
+INLINE void prefetch_weights(Element* destination, const void* weights, int rows) {
+  const Element* source = static_cast<const Element*>(weights) + int64_t(blockIdx.y) * rows * RUN;
+  for (int i = threadIdx.x * PIECE; i < rows * RUN; i += THREADS * PIECE)
+    copy_async(shared_address(destination + i), source + i);
+  commit_copies();
+}
+
 KERNEL(squeeze, THREADS, MIN_BLOCKS) {
   __shared__ float means[RUN];
   if (args.staged) prefetch_weights(staged_weights, args.weights, args.squeezed);

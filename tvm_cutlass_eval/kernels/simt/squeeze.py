@@ -15,37 +15,42 @@ from tvm_cutlass_eval.target import KIB, Target
 
 _BLOCKS_PER_SM = 2  # to aim for, by splitting the pixels into ranges
 _MOST_STAGED_BYTES = 64 * KIB  # of a block's weights in shared memory
+SHARERS = THREADS // RUN  # as in excite.cu, which loads that many units at once
 
 
-class Blocks(NamedTuple):
-    """What the two halves share."""
+class Parts(NamedTuple):
+    """Of the hidden layer, on their way to excite.cu."""
 
-    grid: tuple[int, int, int]  # images, runs of channels, ranges of pixels
-    shared_bytes: int
-    arguments: dict[str, Any]
+    address: Address
+    each_image: int
+    squeezed: int  # with its padding
 
-    def call(self, file: str, dtype: str, target: Target, own: dict[str, Any]) -> KernelCall:
-        return kernel_call(
-            file, dtype, target, {}, self.arguments | own, self.grid, (THREADS,), self.shared_bytes
-        )
+    @staticmethod
+    def new(workload: SqueezeExcite, each_image: int) -> "Parts":
+        squeezed = round_up(workload.squeezed, SHARERS)
+        buffer = Buffer("scratch", "float32", workload.batch * each_image * squeezed)
+        return Parts(Address(buffer), each_image, squeezed)
 
 
-def share_out(workload: SqueezeExcite, launch: Launch, target: Target) -> Blocks:
-    runs, squeezed = ceil_div(workload.channels, RUN), workload.squeezed
+def share_out(workload: SqueezeExcite, launch: Launch, target: Target) -> tuple[tuple[int, ...], dict[str, Any]]:
+    """The grid of images, runs of channels and ranges of pixels, and the `Image` struct."""
+    runs = ceil_div(workload.channels, RUN)
     wanted_ranges = ceil_div(_BLOCKS_PER_SM * target.sm_count, workload.batch * runs)
     pixel_range = round_up(ceil_div(workload.pixels, wanted_ranges), PIXELS_IN_FLIGHT)
-    grid = (workload.batch, runs, ceil_div(workload.pixels, pixel_range))
-    weight_bytes = RUN * squeezed * element_bytes(workload.dtype)
+    return (workload.batch, runs, ceil_div(workload.pixels, pixel_range)), image(workload, launch, pixel_range)
+
+
+def squeeze_call(workload: SqueezeExcite, launch: Launch, target: Target) -> tuple[KernelCall, Parts]:
+    grid, pixels = share_out(workload, launch, target)
+    parts = Parts.new(workload, math.prod(grid[1:]))
+    weight_bytes = RUN * parts.squeezed * element_bytes(workload.dtype)
     staged = weight_bytes <= _MOST_STAGED_BYTES
     arguments = {
-        "input": image(workload, launch, pixel_range),
-        "parts": Address(Buffer("scratch", "float32", math.prod(grid) * squeezed)),
-        "squeezed": squeezed,
+        "input": pixels,
+        "weights": constant(padded(launch["w1"].constant().T, (grid[1] * RUN, parts.squeezed))),
+        "parts": parts.address,
+        "squeezed": parts.squeezed,
         "staged": staged,
     }
-    return Blocks(grid, weight_bytes if staged else 0, arguments)
-
-
-def squeeze_call(workload: SqueezeExcite, launch: Launch, blocks: Blocks, target: Target) -> KernelCall:
-    weights = padded(launch["w1"].constant().T, (round_up(workload.channels, RUN), workload.squeezed))
-    return blocks.call("simt/squeeze.cu", workload.dtype, target, {"weights": constant(weights)})
+    shape = grid, (THREADS,), weight_bytes if staged else 0
+    return kernel_call("simt/squeeze.cu", workload.dtype, target, {}, arguments, *shape), parts
