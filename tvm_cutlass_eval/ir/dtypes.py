@@ -1,7 +1,6 @@
-"""The floating types, by the names that TVM, NumPy and PyTorch share."""
+"""The floating types, by the names that TVM, NumPy and PyTorch share. Importing this is quick."""
 
-import ml_dtypes  # noqa: F401  (NumPy knows "bfloat16" only through it)
-import numpy as np
+import re
 
 HALVES = ("float16", "bfloat16")
 FLOATS = (*HALVES, "float32")
@@ -20,4 +19,5 @@ def weight_dtype(dtype: str) -> str:
 
 
 def element_bytes(dtype: str) -> int:
-    return np.dtype(dtype).itemsize
+    bits = re.search(r"\d+", dtype)
+    return int(bits[0]) // 8 if bits else 1  # a boolean

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import ml_dtypes  # noqa: F401  (NumPy knows "bfloat16" and fp8 only through it)
 import numpy as np
 
 from tvm_cutlass_eval.ir.dtypes import FP8

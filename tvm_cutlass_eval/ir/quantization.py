@@ -16,6 +16,7 @@ from tvm_cutlass_eval.ir.graph import Node
 
 QUANTIZERS = frozenset({"quantize", "dequantize"})
 _MOST_TERMS = 2**31 // (255 * 128)  # of a sum in int32
+_FP8_VALUES = np.arange(256, dtype="uint8").view(FP8).astype("float32")
 
 
 class TensorEncoding(NamedTuple):
@@ -103,7 +104,16 @@ def quantized(x: np.ndarray, scale: np.ndarray, zero: np.ndarray, axis: int, dty
 
 
 def dequantized(q: np.ndarray, scale: np.ndarray, zero: np.ndarray, axis: int) -> np.ndarray:
-    return (q.astype("float32") - along(zero, axis, q.ndim)) * along(scale, axis, q.ndim)
+    values = in_fp32(q)
+    if zero.any():
+        values -= along(zero, axis, q.ndim)
+    values *= along(scale, axis, q.ndim)
+    return values
+
+
+def in_fp32(q: np.ndarray) -> np.ndarray:
+    """A new array. For fp8 a table is several times as fast as a cast."""
+    return np.asarray(_FP8_VALUES[q.view("uint8")]) if q.dtype == FP8 else q.astype("float32")
 
 
 def nearest_fp8(apply: Callable[..., Any], x: Any, dtype: str) -> Any:

@@ -75,6 +75,15 @@ def converting_epilogue(
     return {"epilogue": steps, "conversions": conversions}
 
 
+def steps_type(epilogue: dict[str, Any], conversions: dict[str, Any] | None) -> str:
+    """That of hopper/epilogue_steps.cuh, for the fields that `converting_epilogue` gave."""
+    if not conversions:
+        return "RunTimeSteps"
+    steps = (epilogue.get(name, 0) for name in ("activation", "combine", "residual_is_last"))
+    flags = (name in conversions for name in ("step", "output", "rectifier"))
+    return f"CompiledSteps<{','.join(str(int(each)) for each in (*steps, *flags))}>"
+
+
 def _scale_and_bias(launch: Launch) -> tuple[np.ndarray, np.ndarray]:
     """From what a kernel holds before its epilogue to real values. A layer sums x with its zero point in."""
     given, (x_scale, zero_point) = {operand.name for operand in launch.workload.inputs}, encoding(launch, "x")

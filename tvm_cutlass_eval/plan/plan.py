@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+import ml_dtypes  # noqa: F401  (NumPy knows "bfloat16" and fp8 only through it)
 import numpy as np
 
 from tvm_cutlass_eval.ir.dtypes import element_bytes

@@ -7,6 +7,7 @@
 // With a tensor in 8 bits the sums start at 0, and get each channel's scale and bias afterwards.
 #include "hopper/conv.cuh"
 #include "hopper/conv_producers.cuh"
+#include "hopper/epilogue_steps.cuh"
 
 using cutlass::arch::NamedBarrier;
 
@@ -30,6 +31,8 @@ enum NamedBarriers { BIAS_LOADED, MMA_ORDER };
 
 // A thread's part of a tile: ROW_CHUNKS chunks in each of its rows.
 using Values = float[CHUNKS][VECTOR];
+using Pixels = int[THREAD_ROWS];
+using Steps = STEPS;
 
 struct Consumer {
   const Arguments& args;
@@ -81,7 +84,7 @@ struct Consumer {
 
   // Past the last tile the group of copies is empty, and still counts for `wait_for_copies`.
   INLINE void prefetch_ahead(int work, int stage) const {
-    if (args.epilogue.combine == NO_RESIDUAL || work >= args.m_tiles) return commit_copies();
+    if (!Steps::has_residual(args.epilogue) || work >= args.m_tiles) return commit_copies();
     prefetch_residual(tile_at(args, work), stage);
   }
 
@@ -165,14 +168,14 @@ struct Consumer {
     }
   }
 
-  INLINE void epilogue(Values& values, int tile) const {
-    apply_epilogue(values, args.epilogue, args.conversions, [&](int chunk) { return residual(chunk); });
+  INLINE void epilogue(Values& values, int tile, const Pixels& pixels) const {
+    Steps::apply(values, args.epilogue, args.conversions, [&](int chunk) { return residual(chunk); });
     UNROLL for (int index = 0; index < THREAD_ROWS; ++index) {
-      const int pixel = pixel_of(args, tile, row(index));
+      const int pixel = IS_QUANTIZED ? pixels[index] : pixel_of(args, tile, row(index));
       Output* row_start = static_cast<Output*>(args.output) + int64_t(pixel) * args.output_pitch + channel(0);
       UNROLL for (int chunk = 0; chunk < ROW_CHUNKS; chunk += RUN) {
-        store_output<RUN>(row_start, chunk_offset(chunk), values + index * ROW_CHUNKS + chunk,
-                          args.conversions, pixel >= 0 && channel(chunk) < args.channels);
+        store_output<RUN>(row_start, chunk_offset(chunk), values + index * ROW_CHUNKS + chunk, {},
+                          pixel >= 0 && channel(chunk) < args.channels);
       }
     }
   }
@@ -215,9 +218,9 @@ struct Consumer {
           total[3] += four.w;
         }
       }
-      apply_epilogue(sum, args.epilogue, args.conversions, [&](int) { return residual(chunk); });
+      Steps::apply(sum, args.epilogue, args.conversions, [&](int) { return residual(chunk); });
       const int pixel = pixel_of(args, tile, row(chunk / ROW_CHUNKS));
-      store_output(args.output, int64_t(pixel) * args.output_pitch + channel(chunk), sum, args.conversions,
+      store_output(args.output, int64_t(pixel) * args.output_pitch + channel(chunk), sum, {},
                    pixel >= 0 && channel(chunk) < args.channels);
       chunk += splits;
     }
@@ -239,14 +242,17 @@ struct Consumer {
       const int tile = tile_at(args, work);
       if constexpr (RESIDUAL_STAGES > 1) {
         prefetch_ahead(work + CONSUMERS * gridDim.z, residual_stage ^ 1);
-      } else if (args.epilogue.combine != NO_RESIDUAL) {
+      } else if (Steps::has_residual(args.epilogue)) {
         prefetch_residual(tile, 0);
       }
+      Pixels pixels;  // found while the first stage is on its way, so that a compiled epilogue has no branch
+      UNROLL for (int index = 0; index < THREAD_ROWS && IS_QUANTIZED; ++index)
+        pixels[index] = pixel_of(args, tile, row(index));
       Values values;
       multiply(values, work);
       wait_for_copies<RESIDUAL_STAGES - 1>();
       if (!PING_PONG && gridDim.x > 1) return split_k_epilogue(values, tile);
-      epilogue(values, tile);
+      epilogue(values, tile, pixels);
       if (PING_PONG) skip_tile();
       if constexpr (RESIDUAL_STAGES > 1) residual_stage ^= 1;
     }
