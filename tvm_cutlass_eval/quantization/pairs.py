@@ -5,11 +5,12 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from tvm_cutlass_eval.ir import build
+from tvm_cutlass_eval.ir.dtypes import FP8
 from tvm_cutlass_eval.ir.graph import Graph, Node
 from tvm_cutlass_eval.ir.operators import VIEWS
 from tvm_cutlass_eval.ir.quantization import dequantize, limits, quantize
 from tvm_cutlass_eval.quantization.float_graph import channel_axes
-from tvm_cutlass_eval.quantization.interpreter import as_tensor, nearest_steps
+from tvm_cutlass_eval.quantization.interpreter import as_tensor
 from tvm_cutlass_eval.quantization.layers import Layer
 
 _KEEP_STEPS = VIEWS | {"concat", "nn.max_pool2d"}
@@ -63,8 +64,9 @@ def _by_channel(weight: Node, axis: int, dtype: str) -> Node:
     """In PyTorch, which uses every core."""
     value = as_tensor(weight.value)
     others = [each for each in range(weight.rank) if each != axis]
-    largest = value.abs().amax(others, keepdim=True)
+    largest = value.amax(others, keepdim=True).maximum(-value.amin(others, keepdim=True))
     scale = largest.clamp(min=_LEAST_RANGE) / limits(dtype)[1]
-    steps = nearest_steps(value / scale, dtype).to(getattr(torch, dtype)).contiguous()
+    steps = value / scale
+    steps = (steps if dtype == FP8 else steps.round_()).to(getattr(torch, dtype)).contiguous()
     stored = build.constant(steps.view(torch.uint8).numpy().view(dtype), weight.layer, dtype)
     return dequantize(stored, scale.flatten().numpy(), axis)
