@@ -141,3 +141,17 @@ def test_inductor_holds_the_gpu_only_while_it_times_a_kernel(monkeypatch):
     compiled.compile_frozen(nn.ReLU(), (X,), mode="default")
     assert seen == [False, True, True]
     assert compiled.benchmarker.benchmark_gpu is held
+
+
+def test_a_linear_layer_on_a_transposed_input_stays_one_product():
+    class SequenceFirst(nn.Linear):
+        def forward(self, x):
+            return super().forward(x.transpose(0, 1))
+
+    x = torch.randn(2, 5, 8)
+    with tf32(False):
+        inference = best_inference(wrap_module(SequenceFirst(8, 8), (x,)), "float32", "cpu")
+    with torch.no_grad(), torch.profiler.profile() as profile:
+        inference(x)
+    products = {event.name for event in profile.events() if event.name.endswith("mm")}
+    assert products and "aten::bmm" not in products
