@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+from tests.support.eight_bit_cases import FAVOURITES
 from tests.support.kernel_cases import conv
 from tvm_cutlass_eval.errors import BuildError
 from tvm_cutlass_eval.kernels.call import Kernel
@@ -59,6 +60,18 @@ def test_a_bad_candidate_costs_no_other(monkeypatch):
 def test_a_worker_that_cannot_start_is_not_blamed_on_a_candidate():
     with pytest.raises(BuildError, match="the tuning process crashed"):
         list(run_searches([Search(LAYERS[0], [Kernel("a")])], H100, die_at_once))
+
+
+def test_8_bit_workloads_are_logged_and_found_again_whatever_their_scales(monkeypatch, tmp_path):
+    names = ("uint8", "16 bits out", "back to back", "int8 whole stem", "fp8 gated gemm")
+    plan, log = Plan((), (), tuple(FAVOURITES[name] for name in names)), tmp_path / "log.jsonl"
+    monkeypatch.setattr(tuner, "compile_all", list)
+    monkeypatch.setattr(tuner, "run_searches", functools.partial(run_searches, measure=pretend))
+    tuner.Tuner([plan], Settings(), H100, log, again=False).search(2)
+    rescaled = Plan((), (), tuple(example_launch(launch.workload) for launch in plan.launches))
+    assert select_kernels(rescaled, H100, Settings(tuning_logs=(log,))).sources == {
+        "--tuning-log": len(names)
+    }
 
 
 def test_tuning_resumes_and_the_network_has_the_last_word(monkeypatch, tmp_path):

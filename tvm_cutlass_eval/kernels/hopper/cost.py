@@ -22,6 +22,10 @@ _TILE_OVERHEAD = 300
 _EXCHANGE_LATENCY = 2100  # of a split reduction
 _LATE_START = 200  # of a block that shares its SM with none of its kind
 
+# With a tensor in 8 bits, what one warpgroup's epilogue takes beside its stores, in cycles.
+_CONVERSION_OVERHEAD = 600
+_CONVERSION_CYCLES = 0.05  # for each output
+
 _HELD_STAGES = 0.5  # a stage stays taken until the next one has begun
 _PILE_UP_SHARE = 0.1  # of the time, lost when blocks that could each have an SM share one
 _UNHIDDEN_SHARE = 0.22  # of the lesser bound, latency or throughput, that the greater does not hide
@@ -53,7 +57,10 @@ def cycles(conv: Conv2d, kernel: Kernel, plan: Cover, layout: Stages, target: Ta
     )
     main_loop = max(_K_BLOCK_LATENCY * k_blocks, _REFILL_LATENCY * laps, multiply, load)
 
-    one_block = (main_loop + _TILE_OVERHEAD + store) * block_tiles / kernel["teams"]
+    outputs = tile_m * tile_n / kernel["warpgroups"]
+    convert = _CONVERSION_OVERHEAD + _CONVERSION_CYCLES * outputs if conv.is_quantized else 0
+
+    one_block = (main_loop + _TILE_OVERHEAD + convert + store) * block_tiles / kernel["teams"]
     whole_sm = sm_tiles * max(multiply, load + store)
     exchange = _EXCHANGE_LATENCY + sm_blocks * tile_m * tile_n / _EXCHANGED_SUMS_A_CYCLE if split > 1 else 0
     # Blocks that may share an SM start earlier, but may pile up on it.
