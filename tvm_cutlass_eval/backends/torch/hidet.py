@@ -41,7 +41,9 @@ class HidetPeer(CompiledPeer):
         hidet.option.cache_dir(str(cache_dir("hidet", f"{model.fingerprint()}-{settings.dtype}")))
         hidet.option.num_local_workers(cpu_cores())
         # Its tensors have no strides, and it chooses its own layouts.
-        plain = Inference(copy.deepcopy(inference.network).requires_grad_(False), False, inference.folded_norms)
+        plain = Inference(
+            copy.deepcopy(inference.network).requires_grad_(False), False, inference.folded_norms
+        )
         details = plain.details() | BuildDetails(search_space=SEARCH_SPACES[self.variant])
         return compile_frozen(plain, inputs, backend=self.hidet), details
 

@@ -67,7 +67,9 @@ def candidates(workload: Attention, target: Target) -> list[Kernel]:
         for warpgroups in range(1, min(_most_warpgroups(workload, keys), most) + 1)
     ]
     blocks += [block for block in _STAYING if _may_stay(workload, block, target)]
-    blocks = [each for each in blocks if _shared_bytes(workload, each, workload.masked) <= target.shared_bytes]
+    blocks = [
+        each for each in blocks if _shared_bytes(workload, each, workload.masked) <= target.shared_bytes
+    ]
     return [
         Kernel.of(FAMILY.name, warpgroups=block.warpgroups, keys=block.keys, **more)
         for block in sorted(blocks, key=lambda block: _cycles(workload, block, target))
@@ -167,7 +169,9 @@ def _stages(workload: Attention, block: _Block) -> int:
 
 
 def _tile_bytes(workload: Attention, block: _Block) -> int:
-    return ((1 + block.stays) * block.queries + 2 * block.keys * _stages(workload, block)) * _head_bytes(workload)
+    return ((1 + block.stays) * block.queries + 2 * block.keys * _stages(workload, block)) * _head_bytes(
+        workload
+    )
 
 
 def _shared_bytes(workload: Attention, block: _Block, holds_mask: bool) -> int:

@@ -10,7 +10,14 @@ import numpy as np
 from tvm_cutlass_eval.kernels.binding import constant, is_pointwise, kernel_call, padded, round_up
 from tvm_cutlass_eval.kernels.call import Address, Kernel, KernelCall
 from tvm_cutlass_eval.kernels.family import HOPPER, Family
-from tvm_cutlass_eval.kernels.hopper.expansion_choices import FAMILY_NAME, MOST_RUN, Block, Tiling, candidates
+from tvm_cutlass_eval.kernels.hopper.expansion_choices import (
+    FAMILY_NAME,
+    MOST_RUN,
+    Block,
+    Tiling,
+    candidates,
+    is_worthwhile,
+)
 from tvm_cutlass_eval.kernels.hopper.weights import channel_order, swizzled
 from tvm_cutlass_eval.kernels.jit.headers import ACTIVATION_CODES
 from tvm_cutlass_eval.kernels.simt import depthwise, excite, squeeze
@@ -129,6 +136,7 @@ FAMILY = Family(
     capabilities=(HOPPER,),
     workloads=(Pair,),
     accepts=_accepts,
+    is_worthwhile=is_worthwhile,
     candidates=candidates,
     bind=bind,
     run_time=("rows", "columns", "shared_kib"),

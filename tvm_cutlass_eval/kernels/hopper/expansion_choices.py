@@ -1,5 +1,6 @@
 """The kernels of hopper/expansion.cu: their shared memory, their registers and their cost model."""
 
+import functools
 import math
 from collections.abc import Iterator
 from itertools import product
@@ -7,6 +8,7 @@ from typing import NamedTuple
 
 from tvm_cutlass_eval.kernels.binding import ceil_div, round_up
 from tvm_cutlass_eval.kernels.call import Kernel
+from tvm_cutlass_eval.kernels.family import HOPPER
 from tvm_cutlass_eval.kernels.hardware import (
     BARRIER_BYTES,
     FLOAT_BYTES,
@@ -21,7 +23,7 @@ from tvm_cutlass_eval.kernels.hardware import (
 from tvm_cutlass_eval.kernels.hopper.layout import EXCLUSIVE_KIB
 from tvm_cutlass_eval.kernels.simt.depthwise import QUAD
 from tvm_cutlass_eval.plan.workload import ALIGNMENT, Conv2d, Pair, SqueezeExcite
-from tvm_cutlass_eval.target import KIB, Target
+from tvm_cutlass_eval.target import KIB, Target, resolve_target
 
 FAMILY_NAME = "hopper_expansion"
 ELEMENT_BYTES = 2
@@ -34,12 +36,16 @@ _OTHER_REGISTERS = 32
 _CANDIDATES, _OF_ONE_BINARY = 24, 3
 
 # The cost model, in cycles of one SM, which issues an instruction for each of a warpgroup's warps in a cycle.
-_BLOCK_OVERHEAD, _SQUEEZE_OVERHEAD = 300, 300
-_LATENCY, _LATER_TILE_LATENCY, _SQUEEZE_LATENCY = 1500, 500, 600
-_L2_BYTES_A_CYCLE, _SHARED_BYTES_A_CYCLE = 45, 128
-_TILE_INSTRUCTIONS, _CHUNK_INSTRUCTIONS, _EXPANDED_INSTRUCTIONS = 70, 14, 4
-_SET_UP_INSTRUCTIONS, _INPUT_INSTRUCTIONS, _OUTPUT_INSTRUCTIONS = 50, 5, 28
-_LONE_WARP_SLOWDOWN = 1.6  # one warp cannot fill its scheduler
+# The constants are fitted to an H100's times.
+_BLOCK_OVERHEAD, _SQUEEZE_OVERHEAD = 120, 590
+_LATENCY, _LATER_TILE_LATENCY, _SQUEEZE_LATENCY = 1500, 310, 375
+_L2_BYTES_A_CYCLE, _SHARED_BYTES_A_CYCLE = 115, 80
+_TILE_INSTRUCTIONS, _CHUNK_INSTRUCTIONS, _EXPANDED_INSTRUCTIONS = 80, 14, 4
+_SET_UP_INSTRUCTIONS, _INPUT_INSTRUCTIONS, _OUTPUT_INSTRUCTIONS = 44, 5, 28
+_LONE_WARP_SLOWDOWN = 2.6  # one warp cannot fill its scheduler
+# The two layers as kernels of their own, with the rates of one SM.
+_APART_LATENCY, _APART_BYTES_A_CYCLE = 4700, 11
+_EXPANSION_FLOPS_A_CYCLE, _DEPTHWISE_FLOPS_A_CYCLE = 2048, 100
 
 
 class Block(NamedTuple):
@@ -121,7 +127,9 @@ class Tiling(NamedTuple):
         """The bytes of each part of shared memory, in order."""
         block, pitch = self.block, (self.run // ALIGNMENT | 1) * PIECE_BYTES
         return {
-            "weights": max(block.depth, round_up(block.gate.squeezed) if block.gate else 0) * self.run * ELEMENT_BYTES,
+            "weights": max(block.depth, round_up(block.gate.squeezed) if block.gate else 0)
+            * self.run
+            * ELEMENT_BYTES,
             "taps": (math.prod(block.depthwise.kernel) + 2) * self.run * FLOAT_BYTES,
             "window": math.prod(self.window) * pitch,
             "sums": (self.slots + 1) * self.run * FLOAT_BYTES if block.gate else 0,
@@ -182,6 +190,7 @@ class Tiling(NamedTuple):
         return (self.block.span(axis, (outputs - 1) * spacing + 1) - 1) // spacing + 1
 
 
+@functools.lru_cache(maxsize=256)
 def ranked(block: Block, target: Target) -> list[Tiling]:
     fitting = (each for each in _tilings(block) if each.blocks_on_an_sm(target))
     by_binary: dict[tuple[int, ...], list[Tiling]] = {}
@@ -192,6 +201,20 @@ def ranked(block: Block, target: Target) -> list[Tiling]:
         if len(same) <= _OF_ONE_BINARY:
             chosen.append(tiling)
     return chosen[:_CANDIDATES]
+
+
+def is_worthwhile(pair: Pair) -> bool:
+    """Many small images are faster apart, because each would load all the weights again."""
+    block, target = Block.of(pair), resolve_target(f"sm_{HOPPER}")
+    expansion, depthwise, gate = block
+    elements = 2 * math.prod(expansion.output.shape) + math.prod(depthwise.output.shape)
+    work = (
+        elements * ELEMENT_BYTES / _APART_BYTES_A_CYCLE
+        + expansion.flops / _EXPANSION_FLOPS_A_CYCLE
+        + depthwise.flops / _DEPTHWISE_FLOPS_A_CYCLE
+    )
+    apart = _APART_LATENCY + work / target.sm_count
+    return gate is not None or any(best.cycles(target) < apart for best in ranked(block, target)[:1])
 
 
 def candidates(pair: Pair, target: Target) -> list[Kernel]:

@@ -21,7 +21,9 @@ def bind(workload: SqueezeExcite, launch: Launch, kernel: Kernel, target: Target
 def excite_call(workload: SqueezeExcite, launch: Launch, parts: Parts, target: Target) -> KernelCall:
     grid, image = share_out(workload, launch, target)
     runs, slices = grid[1], ceil_div(workload.squeezed, _SLICE)
-    weights = padded(launch["w2"].constant(), (runs * RUN, slices * _SLICE)).reshape(runs, RUN, slices, _SLICE)
+    weights = padded(launch["w2"].constant(), (runs * RUN, slices * _SLICE)).reshape(
+        runs, RUN, slices, _SLICE
+    )
     arguments = {
         "input": image,
         "output": Address.of(launch["y"]),
@@ -34,7 +36,10 @@ def excite_call(workload: SqueezeExcite, launch: Launch, parts: Parts, target: T
         "squeezed": parts.squeezed,
         "slices": slices,
     }
-    defines = {"HIDDEN_ACTIVATION": ACTIVATION_CODES[workload.activation], "GATE": ACTIVATION_CODES[workload.gate]}
+    defines = {
+        "HIDDEN_ACTIVATION": ACTIVATION_CODES[workload.activation],
+        "GATE": ACTIVATION_CODES[workload.gate],
+    }
     return kernel_call("simt/excite.cu", workload.dtype, target, defines, arguments, grid, (THREADS,))
 
 

@@ -32,12 +32,16 @@ class Parts(NamedTuple):
         return Parts(Address(buffer), each_image, squeezed)
 
 
-def share_out(workload: SqueezeExcite, launch: Launch, target: Target) -> tuple[tuple[int, ...], dict[str, Any]]:
+def share_out(
+    workload: SqueezeExcite, launch: Launch, target: Target
+) -> tuple[tuple[int, ...], dict[str, Any]]:
     """The grid of images, runs of channels and ranges of pixels, and the `Image` struct."""
     runs = ceil_div(workload.channels, RUN)
     wanted_ranges = ceil_div(_BLOCKS_PER_SM * target.sm_count, workload.batch * runs)
     pixel_range = round_up(ceil_div(workload.pixels, wanted_ranges), PIXELS_IN_FLIGHT)
-    return (workload.batch, runs, ceil_div(workload.pixels, pixel_range)), image(workload, launch, pixel_range)
+    return (workload.batch, runs, ceil_div(workload.pixels, pixel_range)), image(
+        workload, launch, pixel_range
+    )
 
 
 def squeeze_call(workload: SqueezeExcite, launch: Launch, target: Target) -> tuple[KernelCall, Parts]:
