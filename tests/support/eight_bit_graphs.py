@@ -93,7 +93,24 @@ def grouped(graph):
     graph.pair(graph.conv(x, 120, 90, kernel=3, group=5))
 
 
-GRAPHS = {"residual": residual_network, "concat": concatenated, "groups": grouped}
+def rolled(graph):
+    x = graph.pair(graph.conv(graph.pair(graph.input("x", (2, 32, 8, 16))), 32, 32))
+    parts = graph.add("Slice", x, [3], [8], [2]), graph.add("Slice", x, [0], [3], [2])
+    graph.pair(graph.conv(graph.add("Concat", *parts, axis=2), 32, 32))
+
+
+def volume(graph):
+    x = graph.pair(graph.input("x", (1, 32, 4, 6, 6)))
+    graph.pair(graph.add("Conv", x, graph.eight_bit_weight(32, 32, 3, 3, 3), pads=[1] * 6))
+
+
+GRAPHS = {
+    "residual": residual_network,
+    "concat": concatenated,
+    "groups": grouped,
+    "roll": rolled,
+    "3-D": volume,
+}
 
 
 def quantized_model(name, form, folder):

@@ -6,18 +6,15 @@ from typing import Any
 from tvm_cutlass_eval.ir import build
 from tvm_cutlass_eval.ir.dtypes import FP8
 from tvm_cutlass_eval.ir.graph import Graph, Node, rewrite
-from tvm_cutlass_eval.ir.operators import MOVES
 from tvm_cutlass_eval.ir.quantization import QUANTIZERS, along, dequantized, limits, nearest_fp8
 
 
 def expand_quantizers(graph: Graph, kept: Collection[Node] = ()) -> None:
     """Of the pairs of fp8 activations, all are `kept` or none."""
-    if not any(node.op in QUANTIZERS for node in graph.nodes()):
-        return
-    rewrite(graph, lambda node: None if node in kept else _quantize(node) or _dequantize(node))
-    if all(node.dtype != FP8 for node in kept):
-        rewrite(graph, _cast_from_fp8)
-        graph.outputs = [_in_fp32(y) if y.dtype == FP8 else y for y in graph.outputs]
+    if any(node.op in QUANTIZERS for node in graph.nodes()):
+        rewrite(graph, lambda node: None if node in kept else _quantize(node) or _dequantize(node))
+    if all(FP8 not in (node.dtype, node.args[0].dtype) for node in kept):
+        _hold_fp8_in_fp32(graph)
 
 
 def _quantize(node: Node) -> Node | None:
@@ -41,23 +38,20 @@ def _dequantize(node: Node) -> Node | None:
         value = dequantized(q.value, node.args[1].value, node.args[2].value, node.attrs["axis"])
         return build.constant(value, q.layer, node.dtype)
     scale, zero = _operands(node)
-    steps = build.add(_in_fp32(q), build.revalued(zero, -zero.value)) if zero.value.any() else _in_fp32(q)
+    steps = build.cast(q, "float32")
+    steps = build.add(steps, build.revalued(zero, -zero.value)) if zero.value.any() else steps
     return build.cast(build.multiply(steps, scale), node.dtype)
 
 
-def _cast_from_fp8(node: Node) -> Node | None:
-    x = node.args[0]
-    is_needless = node.op == "astype" and x.dtype == FP8 and x.op in (*MOVES, "astype", "concat")
-    return build.cast(_in_fp32(x), node.dtype) if is_needless else None
-
-
-def _in_fp32(q: Node) -> Node:
-    """What was rounded to fp8 only to be widened again stays in fp32."""
-    if q.dtype == FP8 and q.op == "astype":
-        return q.args[0]
-    if q.dtype == FP8 and q.op in (*MOVES, "concat"):
-        return Node(q.op, tuple(map(_in_fp32, q.args)), q.shape, "float32", q.attrs)
-    return build.cast(q, "float32")
+def _hold_fp8_in_fp32(graph: Graph) -> None:
+    """Generated kernels have no fp8, and its values are rounded already."""
+    for node in dict.fromkeys((*graph.inputs, *graph.nodes())):
+        if node.dtype == FP8:
+            node.dtype = "float32"
+            if node.op == "astype":
+                node.attrs = {"dtype": node.dtype}
+            elif node.is_constant:
+                node.attrs, node.original = node.attrs | {"value": node.value.astype("float32")}, None
 
 
 def _operands(node: Node) -> list[Node]:

@@ -10,7 +10,7 @@ from tvm_cutlass_eval.errors import InputError
 from tvm_cutlass_eval.ir import build
 from tvm_cutlass_eval.ir.dtypes import FP8, weight_dtype
 from tvm_cutlass_eval.ir.graph import Graph, Node, rewrite
-from tvm_cutlass_eval.ir.operators import ACTIVATION_OPERATORS, MOVES, is_layer, is_product
+from tvm_cutlass_eval.ir.operators import ACTIVATION_OPERATORS, MOVES, VIEWS, is_layer, is_product
 from tvm_cutlass_eval.ir.quantization import QUANTIZERS, dequantize, is_quantized_layer, why_not_eight_bits
 from tvm_cutlass_eval.passes.expand_quantizers import expand_quantizers
 from tvm_cutlass_eval.passes.move_quantizers import move_quantizers
@@ -27,10 +27,12 @@ _EPILOGUE_STEPS = 4  # a bias, a slice, an activation and a residual
 def keep_activation_pairs(graph: Graph) -> None:
     """Weights become floats, for the passes to work on. No kernel takes activations by channel."""
     pairs = [node for node in graph.nodes() if node.op in QUANTIZERS and not node.args[0].is_constant]
-    by_channel = {node for node in pairs if node.args[1].rank or not node.args[1].value > 0}
-    if any(map(_is_fp8, by_channel)):  # generated kernels hold fp8 in fp32, so it is all or nothing
-        by_channel.update(filter(_is_fp8, pairs))
-    expand_quantizers(graph, set(pairs) - by_channel)
+    expanded = {node for node in pairs if node.args[1].rank or not node.args[1].value > 0}
+    others = (node for node in graph.nodes() if node.args and node.op not in QUANTIZERS | VIEWS)
+    # Generated kernels hold fp8 in fp32, so it is all or nothing.
+    if any(map(_is_fp8, (*expanded, *others))):
+        expanded.update(filter(_is_fp8, pairs))
+    expand_quantizers(graph, set(pairs) - expanded)
 
 
 def fold_quantizers(graph: Graph, arch: str | None, keep_fp32: Collection[str] = ()) -> None:
@@ -46,8 +48,8 @@ def fold_quantizers(graph: Graph, arch: str | None, keep_fp32: Collection[str] =
     expand_quantizers(graph, set(filter(_is_taken, graph.link())))
 
 
-def _is_fp8(quantizer: Node) -> bool:
-    return FP8 in (quantizer.dtype, quantizer.args[0].dtype)
+def _is_fp8(node: Node) -> bool:
+    return FP8 in (node.dtype, node.args[0].dtype)
 
 
 def _require_fp8(arch: str | None) -> None:

@@ -3,6 +3,8 @@
 The views, max pools and concats between them then work on 8 bits. All of these are by tensor.
 """
 
+import numpy as np
+
 from tvm_cutlass_eval.ir import build
 from tvm_cutlass_eval.ir.graph import Graph, Node, rewrite
 from tvm_cutlass_eval.ir.operators import VIEWS
@@ -71,12 +73,19 @@ def _on_bytes(node: Node, args: list[Node]) -> Node:
 
 
 def _sink_dequantize(node: Node) -> Node | None:
-    if not _keeps_values(node) or any(arg.op != "dequantize" for arg in node.args):
+    """A concat may also hold zeros, as the padding of a volume does."""
+    if not _keeps_values(node):
         return None
-    first = node.args[0]
-    if len(set(map(encoding_of, node.args))) > 1:
+    tensors = [arg for arg in node.args if not arg.is_constant or arg.value.any()]
+    if any(arg.op != "dequantize" for arg in tensors) or len(set(map(encoding_of, tensors))) != 1:
         return None
-    return first.but(_on_bytes(node, [arg.args[0] for arg in node.args]), *first.args[1:], shape=node.shape)
+    first = tensors[0]
+    dtype, _, zero_point = encoding_of(first)
+    parts = [
+        arg.args[0] if arg in tensors else build.constant(np.full(arg.shape, zero_point), dtype=dtype)
+        for arg in node.args
+    ]
+    return first.but(_on_bytes(node, parts), *first.args[1:], shape=node.shape)
 
 
 def _hoist_quantize(node: Node) -> Node | None:

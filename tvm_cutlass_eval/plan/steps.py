@@ -6,6 +6,7 @@ import math
 from dataclasses import replace
 
 from tvm_cutlass_eval.ir.activations import ACTIVATIONS
+from tvm_cutlass_eval.ir.dtypes import FP8
 from tvm_cutlass_eval.ir.graph import Graph, Node
 from tvm_cutlass_eval.ir.operators import ELEMENTWISE, MOVES, is_product
 from tvm_cutlass_eval.ir.quantization import QUANTIZERS, is_quantized_layer
@@ -55,6 +56,10 @@ def runs_at_every_size(node: Node) -> bool:
 
 def _is_symbolic(node: Node) -> bool:
     return any(is_symbolic(each.shape) for each in (node, *node.args))
+
+
+def _can_generate(move: Node) -> bool:
+    return move.dtype != FP8 and not _is_symbolic(move)
 
 
 def _composite_step(head: Node) -> OperatorGroup | None:
@@ -196,9 +201,7 @@ class _Grouper:
         """Such as the crop after a transposed convolution's blocks have moved apart."""
         source = node.args[0]
         is_cropped = node.op == "strided_slice" and layout is not None and views.as_rows(layout) is None
-        return (
-            is_cropped and source in self._needs_copy and source.sole_user is node and not _is_symbolic(node)
-        )
+        return is_cropped and source in self._needs_copy and source.sole_user is node and _can_generate(node)
 
     def _joins_its_source(self, node: Node) -> bool:
         """TVM can write its result in the order that the users want, unless one would turn it round again."""
@@ -229,7 +232,7 @@ class _Grouper:
         """Whether it only puts pieces of one tensor in another order, as a roll does."""
         sources = {part.args[0] if part.op == "strided_slice" else None for part in concat.args}
         source = sources.pop() if len(sources) == 1 else None
-        return source is not None and source.size == concat.size and not _is_symbolic(concat)
+        return source is not None and source.size == concat.size and _can_generate(concat)
 
     def _is_ours(self, node: Node) -> bool:
         return node in self.steps and self.steps[node].workload is not None

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from onnx import TensorProto
 
 from tests.support.eight_bit_graphs import FORMS, GRAPHS, QuantizedGraph, quantized_model
 from tvm_cutlass_eval import compiler
@@ -119,6 +120,16 @@ def test_a_form_with_no_8_bit_kernel_runs_in_16_and_says_why(layer, reason, tmp_
     (launch,) = layers(checked_plan(graph.load(tmp_path), most_flips=0.03))
     assert launch.workload.dtype == "float16"
     assert reason in launch.reason
+
+
+def test_fp8_that_another_operator_reads_is_computed_in_floats(tmp_path):
+    graph = QuantizedGraph(FORMS["fp8"])
+    encoding = np.array(1 / 32, np.float32), np.zeros((), FP8)
+    steps = graph.add("QuantizeLinear", graph.input("x", (4, 32, 8, 8)), *encoding)
+    graph.add("Cast", steps, to=TensorProto.FLOAT)
+    graph.pair(graph.conv(graph.add("DequantizeLinear", steps, *encoding), 32, 32))
+    (launch,) = layers(checked_plan(graph.load(tmp_path), most_flips=0.03))
+    assert launch.workload.dtype == "float16"
 
 
 def test_an_fp32_build_and_other_backends_compute_in_floats(tmp_path):
