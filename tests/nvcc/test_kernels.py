@@ -29,6 +29,14 @@ def test_a_transformers_kernels_compile(arch, attention):
     assert all(call.entry.encode() in cubins[call.binary].read_bytes() for call in calls)
 
 
+@pytest.mark.parametrize("name", ["narrow stem", "inverted and dilated", "strided bottleneck"])
+def test_the_kernels_of_several_layers_compile(name):
+    target, launch = resolve_target("sm_90a"), example_launch(OTHERS[name])
+    calls = catalogue.bind(launch, catalogue.candidates(launch, target)[0], target)
+    cubins = compile_all(call.binary for call in calls)
+    assert all(call.entry.encode() in cubins[call.binary].read_bytes() for call in calls)
+
+
 def test_the_compiler_refuses_a_field_that_the_packer_misplaces():
     target, launch = resolve_target("sm_86"), example_launch(OTHERS["softmax"])
     binary = catalogue.bind(launch, catalogue.candidates(launch, target)[0], target)[0].binary

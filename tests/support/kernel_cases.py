@@ -307,6 +307,7 @@ def some_kernels(launch, target):
                 patch == 8,
                 parameters.get("split", 1) > 1,
                 parameters.get("warpgroups", 0) * (kernel.family == "hopper_bottleneck"),
+                "stays" in parameters,
                 parameters.get("cluster", 0) > (kernel.family == "hopper_gemm"),
             ),
             kernel,

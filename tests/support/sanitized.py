@@ -1,5 +1,7 @@
 """What compute-sanitizer watches: each kernel on odd sizes, then a small network on its lanes and arena."""
 
+from dataclasses import replace
+
 import torch
 from torchvision.models.resnet import Bottleneck, ResNet
 
@@ -7,13 +9,16 @@ from tests.support.eight_bit_cases import SANITIZED
 from tests.support.indexed_cases import LAUNCHES
 from tests.support.kernel_cases import (
     OTHERS,
+    attention,
     back_to_back,
+    bottleneck,
     broadcast_attention,
     conv,
     copies,
     depthwise,
     excited,
     some_kernels,
+    whole_stem,
 )
 from tvm_cutlass_eval import compiler
 from tvm_cutlass_eval.byoc.cutlass import bind_plan
@@ -35,6 +40,12 @@ def alone(launch, kernel, target):
 def programs(target):
     """Plans with their calls."""
     extra = [depthwise((15, 13), 140), excited((7, 7), 1048, 43), back_to_back(333, (64, 256, 61))]
+    # Their blocks each take several works.
+    extra += [
+        replace(attention(130, 260, 32), batch=9, heads=8),
+        whole_stem((150, 130), (3, 24), 7, (3, 2, 1), batch=40),
+    ]
+    extra += [bottleneck((50, 61), (24, 64, 128, 61), batch=7)]
     for launch in [
         *(example_launch(each) for each in (*OTHERS.values(), *extra)),
         *SANITIZED,

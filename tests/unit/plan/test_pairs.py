@@ -1,14 +1,19 @@
 """Layers that become one launch: their values on the CPU executor, and when they stay apart."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch import nn
+from torchvision.models.efficientnet import MBConv, MBConvConfig
 from torchvision.models.resnet import Bottleneck
 from torchvision.ops import SqueezeExcitation
 
+from tests.support.kernel_cases import chained, inverted
 from tvm_cutlass_eval import compiler
 from tvm_cutlass_eval.backends.cudnn import binding as cudnn
 from tvm_cutlass_eval.kernels.call import Kernel
+from tvm_cutlass_eval.kernels.catalogue import runs_as_one
 from tvm_cutlass_eval.plan.workload import Conv2d, Pair
 from tvm_cutlass_eval.settings import Settings
 from tvm_cutlass_eval.target import resolve_target
@@ -39,18 +44,20 @@ def gated_depthwise():
     torch.manual_seed(0)
     depthwise = nn.Conv2d(48, 48, 3, padding=1, groups=48)
     return nn.Sequential(
-        nn.Conv2d(3, 48, 1), depthwise, nn.SiLU(), SqueezeExcitation(48, 12), nn.Conv2d(48, 8, 1)
+        nn.Conv2d(3, 48, 3), depthwise, nn.SiLU(), SqueezeExcitation(48, 12), nn.Conv2d(48, 8, 1)
     )
 
 
 def test_a_wide_tensor_past_l2_is_not_read_back(tmp_path):
     imported, workloads = workloads_of(bottlenecks(), (1, 3, 384, 352))
     pairs = [each for each in workloads if isinstance(each, Pair)]
-    assert [(pair.first.in_channels, pair.keeps_first) for pair in pairs] == [(32, True), (16, True)]
-    assert pairs[1].epilogue_steps == ("add", "relu", "conv2d", "relu")
+    channels = [[conv.in_channels for conv in pair.members] for pair in pairs]
+    assert channels == [[32, 64], [16, 16, 64], [16, 16]]
+    assert [pair.keeps_first for pair in pairs] == [True, True, False]
+    assert pairs[1].epilogue_steps == ("relu", "conv2d", "add", "relu", "conv2d", "relu")
     for settings in (Settings(arch="sm_86"), Settings(arch="sm_90a", kernels="ampere")):
         assert not any(isinstance(each.workload, Pair) for each in compiler.plan(imported, settings).launches)
-    record = TuningRecord("GPU", 90, 132, pairs[1], Kernel.of("hopper_pair", warpgroups=1), 1.0)
+    record = TuningRecord("GPU", 90, 132, pairs[1], Kernel.of("hopper_bottleneck", warpgroups=1), 1.0)
     append(tmp_path / "log.jsonl", record)
     assert read_log(tmp_path / "log.jsonl") == [record]
 
@@ -86,3 +93,61 @@ def test_a_depthwise_convolution_takes_its_gate_along():
     (pair,) = (each for each in workloads_of(gated_depthwise(), (2, 3, 7, 7))[1] if isinstance(each, Pair))
     assert (pair.op, pair.epilogue_steps) == ("depthwise_conv2d", ("bias", "silu", "squeeze_excite"))
     assert not pair.keeps_first
+
+
+def pair_members(workloads):
+    return [[member.op for member in each.members] for each in workloads if isinstance(each, Pair)]
+
+
+@pytest.mark.parametrize(("kernel", "stride"), [(3, 1), (5, 2)])
+def test_an_inverted_residual_block_is_one_launch_up_to_its_projection(kernel, stride):
+    block = MBConv(MBConvConfig(6, kernel, stride, 24, 24, 1), 0.0, nn.BatchNorm2d)
+    _, workloads = workloads_of(nn.Sequential(nn.Conv2d(8, 24, 1), block), (2, 8, 13, 9))
+    assert pair_members(workloads) == [["conv2d", "depthwise_conv2d", "squeeze_excite"]]
+
+
+def test_many_small_images_keep_their_expansion_apart():
+    expansion, depthwise = inverted((7, 7), (304, 1824)).members
+
+    def is_joined(batch):
+        pair = chained(replace(expansion, batch=batch), replace(depthwise, batch=batch))
+        return runs_as_one(pair, resolve_target("sm_90a"))
+
+    assert is_joined(8) and not is_joined(256)
+
+
+@pytest.mark.parametrize(
+    ("pool", "last"),
+    [
+        (nn.MaxPool2d(3, 2, 1), ["pool2d"]),
+        (nn.MaxPool2d(3, 2, ceil_mode=True), ["pool2d"]),
+        (nn.AvgPool2d(2), []),
+    ],
+)
+def test_a_stem_takes_its_layout_change_and_its_max_pool_along(pool, last):
+    network = nn.Sequential(nn.Conv2d(3, 24, 7, 2, 3), nn.ReLU(), pool, nn.Conv2d(24, 8, 1))
+    _, workloads = workloads_of(network, (2, 3, 39, 36))
+    assert pair_members(workloads) == [["space_to_depth", "conv2d", *last]]
+    assert (workloads[0].op, workloads[0].epilogue_steps) == (
+        "conv2d",
+        ("space_to_depth", "bias", "relu", *last),
+    )
+
+
+def test_a_stem_whose_result_is_also_read_whole_leaves_its_pool():
+    class Skip(nn.Conv2d):
+        def forward(self, x):
+            y = super().forward(x)
+            return nn.functional.max_pool2d(y, 3, 1, 1) * y
+
+    assert pair_members(workloads_of(Skip(3, 16, 3, 2, 1), (1, 3, 16, 16))[1]) == [
+        ["space_to_depth", "conv2d"]
+    ]
+
+
+def test_a_pair_waits_for_a_shortcut_that_is_computed_between_its_layers():
+    network = nn.Sequential(
+        nn.Conv2d(3, 8, 1), Bottleneck(8, 32, 2, nn.Conv2d(8, 128, 1, 2)), Bottleneck(128, 32)
+    )
+    _, workloads = workloads_of(network, (1, 3, 520, 512))
+    assert pair_members(workloads) == [["conv2d"] * 3, ["conv2d"] * 2]
