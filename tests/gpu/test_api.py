@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import tvm_cutlass_eval as tce
-from tests.support.built import Block, image
+from tests.support.built import BUSY_CYCLES, TOLERANCE, Block, assert_right, image
 from tests.support.tapes import COUNT, WEIGHT, diamond
 from tvm_cutlass_eval.cli import main
 from tvm_cutlass_eval.dynamo import tvm_cutlass
@@ -18,8 +18,6 @@ from tvm_cutlass_eval.measure.accuracy import relative_error
 from tvm_cutlass_eval.paths import PACKAGE
 from tvm_cutlass_eval.target import local_gpu
 
-TOLERANCE = 2e-3
-BUSY_CYCLES = 20_000_000
 RUNTIME_ALONE = """
 import sys, torch, tvm_cutlass_eval
 result = tvm_cutlass_eval.load(sys.argv[1])(torch.load(sys.argv[2]).cuda())
@@ -38,14 +36,6 @@ def file(compiled, tmp_path_factory):
     path = tmp_path_factory.mktemp("built") / "mon modèle.so"
     compiled.save(path)
     return path
-
-
-def assert_right(result, given, model=None):
-    with torch.no_grad():
-        expected = (model or Block())(given.float().cpu())
-    assert result["more"][1] is None and result["features"].dtype == given.dtype
-    assert relative_error(result["features"], expected["features"]) < TOLERANCE
-    assert relative_error(result["more"][0], expected["more"][0]) < TOLERANCE
 
 
 def test_a_program_with_lanes_runs_and_is_captured():

@@ -3,20 +3,21 @@
 import pytest
 import torch
 
-from tests.gpu import test_kernels
 from tests.support.eight_bit_cases import all_cases
 from tests.support.eight_bit_graphs import FORMS, quantized_model
 from tests.support.kernel_cases import needs_hopper
+from tests.support.trials import wrong_kernels
 from tvm_cutlass_eval import compiler
 from tvm_cutlass_eval.ir.dtypes import FP8
-from tvm_cutlass_eval.kernels.family import ADA, HOPPER
+from tvm_cutlass_eval.kernels.family import HOPPER
+from tvm_cutlass_eval.passes.fold_quantizers import FP8_CAPABILITY
 from tvm_cutlass_eval.runtime.graph import GraphRunner
 from tvm_cutlass_eval.settings import Settings
 from tvm_cutlass_eval.target import local_gpu
 
 
 def skip_without_fp8():
-    if local_gpu().capability < ADA:
+    if local_gpu().capability < FP8_CAPABILITY:
         pytest.skip("the GPU has no fp8")
 
 
@@ -26,7 +27,7 @@ def test_kernels_match_pytorch(launch, pick):
         skip_without_fp8()
     if needs_hopper(launch.workload) and local_gpu().capability != HOPPER:
         pytest.skip("other cards run it as several launches")
-    test_kernels.test_kernels_match_pytorch(launch, pick)
+    assert wrong_kernels(launch, pick(launch, local_gpu())) == {}
 
 
 @pytest.mark.parametrize("form", FORMS)

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from tests.support.kernel_cases import EVERY_KERNEL, all_cases
+from tests.support.trials import wrong_kernels
 from tvm_cutlass_eval.kernels import catalogue
-from tvm_cutlass_eval.kernels.jit.cache import compile_all
 from tvm_cutlass_eval.target import local_gpu
 from tvm_cutlass_eval.tuning.examples import example_launch
 from tvm_cutlass_eval.tuning.trial import Trial
@@ -16,15 +16,7 @@ CASES = [pytest.param(launch, pick, id=name) for name, launch, pick in all_cases
 
 @pytest.mark.parametrize(("launch", "pick"), CASES)
 def test_kernels_match_pytorch(launch, pick):
-    bound = {kernel: catalogue.bind(launch, kernel, local_gpu()) for kernel in pick(launch, local_gpu())}
-    compile_all(call.binary for calls in bound.values() for call in calls)
-    trial = Trial(launch)
-    errors = {}
-    for kernel, calls in bound.items():
-        with trial.program(calls) as program:
-            errors[str(kernel)] = trial.error(program)
-    assert errors
-    assert {kernel: error for kernel, error in errors.items() if error > trial.tolerance} == {}
+    assert wrong_kernels(launch, pick(launch, local_gpu())) == {}
 
 
 def test_a_trial_catches_a_kernel_that_drops_the_residual():

@@ -3,8 +3,9 @@
 import pytest
 
 from tvm_cutlass_eval.backends import cutlass
+from tvm_cutlass_eval.backends.registry import find_backend
 from tvm_cutlass_eval.bench.run.judge import Judge
-from tvm_cutlass_eval.bench.run.matrix import Method
+from tvm_cutlass_eval.bench.run.matrix import Cell, Method
 from tvm_cutlass_eval.settings import Settings
 from tvm_cutlass_eval.zoo.load import load_model
 from tvm_cutlass_eval.zoo.model import ModelRequest
@@ -25,7 +26,7 @@ def verdict(model, settings):
         runner.run()
         return runner.outputs()
 
-    return Judge(model, settings.dtype, Method()).verdict(run, settings.accumulate)
+    return Judge(model, settings.dtype, Method()).verdict(run, Cell(find_backend("cutlass"), settings))
 
 
 @pytest.mark.parametrize("option", OPTIONS)

@@ -6,8 +6,7 @@ import pytest
 import torch
 
 import tvm_cutlass_eval as tce
-from tests.gpu.test_api import BUSY_CYCLES, assert_right
-from tests.support.built import Block, image
+from tests.support.built import BUSY_CYCLES, Block, assert_right, image
 from tvm_cutlass_eval.cli import main
 
 

@@ -5,12 +5,11 @@ from dataclasses import replace
 import pytest
 
 from tests.support.stock_cases import EPILOGUES, EVERY_TILE, SHAPES, TYPES, shared_matrix
+from tests.support.trials import wrong_kernels
 from tvm_cutlass_eval.kernels import catalogue
 from tvm_cutlass_eval.kernels.family import HOPPER
-from tvm_cutlass_eval.kernels.jit.cache import compile_all
 from tvm_cutlass_eval.target import local_gpu
 from tvm_cutlass_eval.tuning.examples import example_launch
-from tvm_cutlass_eval.tuning.trial import Trial
 
 
 @pytest.fixture(params=["hopper", "ampere"])
@@ -27,16 +26,6 @@ def kernels_of(request):
         )
 
     return kernels
-
-
-def wrong_kernels(launch, kernels):
-    assert kernels
-    compile_all(binary for kernel in kernels for binary in catalogue.binaries(launch, kernel, local_gpu()))
-    trial, errors = Trial(launch), {}
-    for kernel in kernels:
-        with trial.program(catalogue.bind(launch, kernel, local_gpu())) as program:
-            errors[str(kernel)] = trial.error(program)
-    return {kernel: error for kernel, error in errors.items() if error > trial.tolerance}
 
 
 @pytest.mark.parametrize("name", EVERY_TILE)

@@ -3,9 +3,13 @@
 import torch
 from torch import nn
 
+from tvm_cutlass_eval.measure.accuracy import relative_error
 from tvm_cutlass_eval.records.details import BuildDetails
 from tvm_cutlass_eval.runtime.artifact import Artifact
 from tvm_cutlass_eval.runtime.manifest import Manifest, Port
+
+TOLERANCE = 2e-3
+BUSY_CYCLES = 20_000_000
 
 
 class Block(nn.Module):
@@ -45,3 +49,11 @@ def _manifest(model, settings):
     sides = ports(inputs), ports(model.reference(inputs, "cpu"))
     choices = settings.fusion, settings.dtype, settings.accumulate
     return Manifest("sm_90a", 90, *choices, *sides, 256, BuildDetails(kernel_count=3))
+
+
+def assert_right(result, given, model=None):
+    with torch.no_grad():
+        expected = (model or Block())(given.float().cpu())
+    assert result["more"][1] is None and result["features"].dtype == given.dtype
+    assert relative_error(result["features"], expected["features"]) < TOLERANCE
+    assert relative_error(result["more"][0], expected["more"][0]) < TOLERANCE

@@ -19,7 +19,7 @@ from tvm_cutlass_eval.passes.simplify import simplify
 from tvm_cutlass_eval.passes.weight_grids import weights_on_grid
 from tvm_cutlass_eval.target import resolve_target
 
-_FP8_CAPABILITY = 89
+FP8_CAPABILITY = 89
 _IN_EPILOGUES = ACTIVATION_OPERATORS | {"add", "multiply"}
 _EPILOGUE_STEPS = 4  # a bias, a slice, an activation and a residual
 
@@ -54,7 +54,7 @@ def _is_fp8(node: Node) -> bool:
 
 def _require_fp8(arch: str | None) -> None:
     target = resolve_target(arch)
-    if target.capability < _FP8_CAPABILITY:
+    if target.capability < FP8_CAPABILITY:
         raise InputError(
             f"The model is in fp8, which needs compute capability 8.9 or later, and not {target.arch}. "
             "Quantise it to int8, or build it with --dtype fp32, which computes an fp8 file in floats."

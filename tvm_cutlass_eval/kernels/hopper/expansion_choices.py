@@ -150,7 +150,7 @@ class Tiling(NamedTuple):
 
     @property
     def counted_threads(self) -> int:
-        """For the compiler. A lone block leaves a warpgroup's registers, so that its neighbours can overlap it."""
+        """For the compiler. A lone block leaves some registers, so that its neighbours can overlap it."""
         more = self.threads + WARPGROUP_THREADS
         leaves_room = self.blocks_by_registers == 1 and more * (self.registers - ALIGNMENT) <= SM_REGISTERS
         return more if leaves_room and self.warpgroups == 2 else self.threads
