@@ -140,7 +140,7 @@ EVERY_KERNEL = {
     "depthwise": depthwise((15, 13), 140),
     "attention": attention(100, 333, 32),
     "many heads": replace(attention(600, 70, 32), batch=8, heads=8),
-    "blocks that stay": replace(attention(700, 530, 64), batch=7, heads=11),
+    "blocks that stay": replace(attention(300, 790, 64), batch=7, heads=11),
 }
 
 # A few candidates of each kind run these.
@@ -206,6 +206,7 @@ OTHERS = {
     "grouped queries": replace(attention(130, 200, 64, causal=True), heads=6, head_group=3),
     "attention whose peaks grow": replace(attention(150, 900, 64), scale=2.0),
     "masked attention whose peaks grow": replace(attention(70, 400, 32, masked=True), scale=30.0),
+    "staying blocks whose peaks grow": replace(attention(200, 900, 128), scale=1.5, batch=7, heads=11),
     "fp32 mask": attention(65, 129, 64, masked=True, mask_is_fp32=True),
     "fp32 attention": attention(33, 70, 128, masked=True, dtype="float32"),
     "max pool": pool("max", (7, 5), 3, 2, 1),

@@ -2,9 +2,11 @@
 
 import ml_dtypes
 import numpy as np
+import onnx
 from onnxruntime import quantization
 
 from tests.support.onnx_helpers import Graph
+from tvm_cutlass_eval.importers.onnx.file import IR_VERSION
 
 SHAPE = (2, 8, 12, 12)
 FORMS = ("ort-int8", "ort-uint8", "modelopt-int8", "modelopt-fp8")
@@ -15,8 +17,11 @@ def quantized_file(form, folder):
     path = folder / f"{form}.onnx"
     if maker == "modelopt":
         return _network(_symmetric_pair(ml_dtypes.float8_e4m3fn if dtype == "fp8" else np.int8)).save(path)
+    original = _network(lambda graph, value: value).proto()
+    original.ir_version = IR_VERSION  # ONNX Runtime may be older than onnx
+    onnx.save(original, folder / "float.onnx")
     quantization.quantize_static(
-        _network(lambda graph, value: value).save(folder / "float.onnx"),
+        folder / "float.onnx",
         path,
         Feeds(np.random.default_rng(0).standard_normal((8, *SHAPE), np.float32)),
         per_channel=True,

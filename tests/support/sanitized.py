@@ -42,7 +42,7 @@ def programs(target):
     extra = [depthwise((15, 13), 140), excited((7, 7), 1048, 43), back_to_back(333, (64, 256, 61))]
     # Their blocks each take several works.
     extra += [
-        replace(attention(130, 260, 32), batch=9, heads=8),
+        replace(attention(130, 770, 32), batch=9, heads=8),
         whole_stem((150, 130), (3, 24), 7, (3, 2, 1), batch=40),
     ]
     extra += [bottleneck((50, 61), (24, 64, 128, 61), batch=7)]

@@ -28,8 +28,10 @@ static_assert(KEYS % MMA_K == 0 && HEAD % MMA_K == 0, "both products take whole 
 using MaskElement = std::conditional_t<MASK_IS_FP32, float, Element>;
 using Scores = float[KEYS / MMA_N][FRAGMENT];
 using Sums = float[HEAD / MMA_N][FRAGMENT];
+using Weights = uint32_t[KEYS / MMA_K][FRAGMENT];  // in 16 bits, as the first operand of a product
 constexpr float LOG2_E = 1.4426950409f;
 constexpr float HEADROOM = 8;
+constexpr float MOST_ADDED = 16384;  // to a row's total by one thread's keys of a tile; fp16 holds it
 constexpr float LOWEST_MASK = -1e30f;  // stays finite when it is multiplied by LOG2_E
 
 INLINE float exp2_fast(float x) {
@@ -82,6 +84,7 @@ struct OnlineSoftmax {
   float total[2] = {};
   float decay[2];
   bool has_moved;
+  bool lacks_origin = true;  // some row of the warp has seen no key yet
 
   // `mask(row, key)` is what to add to a score.
   template <class Mask>
@@ -141,9 +144,9 @@ struct OnlineSoftmax {
     }
   }
 
-#if X_OPT
-  bool lacks_origin = true;
-  INLINE void exponentiate_into(const Scores& scores, uint32_t (&weights)[KEYS / MMA_K][FRAGMENT]) {
+  // The same into packed weights of their own, with no mask. Any origin serves that keeps them in range, so
+  // this tries the last ones without a search for the highest scores, and seldom has to start again.
+  INLINE void exponentiate_into(const Scores& scores, Weights& weights) {
     float added[2];
     has_moved = false;
     ROLLED for (bool moves = lacks_origin;; moves = true) {
@@ -163,12 +166,11 @@ struct OnlineSoftmax {
         }
         added[half] = sums[0] + sums[1];
       }
-      if (moves || !__any_sync(ALL_LANES, fmaxf(added[0], added[1]) > 16384.f)) break;
+      if (moves || !__any_sync(ALL_LANES, fmaxf(added[0], added[1]) > MOST_ADDED)) break;
     }
     UNROLL for (int half = 0; half < 2; ++half)
       total[half] += added[half];
   }
-#endif
 
   INLINE void rescale(Sums& sums) const {
     if (!has_moved) return;

@@ -75,13 +75,11 @@ def converting_epilogue(
     return {"epilogue": steps, "conversions": conversions}
 
 
-def steps_type(epilogue: dict[str, Any], conversions: dict[str, Any] | None) -> str:
-    """That of hopper/epilogue_steps.cuh, for the fields that `converting_epilogue` gave."""
-    if not conversions:
-        return "RunTimeSteps"
+def compiled_epilogue(epilogue: dict[str, Any], conversions: dict[str, Any] | None) -> str:
+    """The type of hopper/compiled_epilogue.cuh, for the fields that `converting_epilogue` gave."""
     steps = (epilogue.get(name, 0) for name in ("activation", "combine", "residual_is_last"))
-    flags = (name in conversions for name in ("step", "output", "rectifier"))
-    return f"CompiledSteps<{','.join(str(int(each)) for each in (*steps, *flags))}>"
+    flags = (name in (conversions or ()) for name in ("step", "output", "rectifier"))
+    return f"CompiledEpilogue<{','.join(str(int(each)) for each in (*steps, *flags))}>"
 
 
 def _scale_and_bias(launch: Launch) -> tuple[np.ndarray, np.ndarray]:

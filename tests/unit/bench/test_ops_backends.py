@@ -16,11 +16,13 @@ from tvm_cutlass_eval.bench.ops.model import OperatorModel
 from tvm_cutlass_eval.bench.ops.points import sweep_points
 from tvm_cutlass_eval.bench.ops.specs import OPERATOR_BACKENDS
 from tvm_cutlass_eval.bench.run.judge import Judge
-from tvm_cutlass_eval.bench.run.matrix import Method
+from tvm_cutlass_eval.bench.run.matrix import Cell, Method
 from tvm_cutlass_eval.byoc.cpu import run_plan
 from tvm_cutlass_eval.kernels.call import HostCall
 from tvm_cutlass_eval.measure.precision import untuned
 from tvm_cutlass_eval.settings import Settings
+
+CELL = Cell(OPERATOR_BACKENDS["cutlass"], Settings())
 
 
 class HostProgram:
@@ -93,7 +95,7 @@ def test_cudnn_gets_rows_without_our_padding(on_host):
     model, backend = OperatorModel.of(point), OPERATOR_BACKENDS["cudnn"].open()
     assert model.launch.inputs[0].pitch == 96
     run = backend.load(None, model, Settings())
-    assert Judge(model, "fp16", Method(device="cpu")).verdict(run, "fp32").status == "ok"
+    assert Judge(model, "fp16", Method(device="cpu")).verdict(run, CELL).status == "ok"
     assert run([torch.zeros(5, 91)])[0].is_contiguous()
 
 
@@ -102,7 +104,7 @@ def test_what_cudnn_lacks_has_pytorch_as_its_peer(on_host, op):
     model, settings = OperatorModel.of(small_points(op)[0]), Settings()
     assert OPERATOR_BACKENDS["cudnn"].open().unavailable(model, settings).endswith("is not bound")
     run = OPERATOR_BACKENDS["torch-graph"].open().load(None, model, settings)
-    assert Judge(model, "fp16", Method(device="cpu")).verdict(run, "fp32").status == "ok"
+    assert Judge(model, "fp16", Method(device="cpu")).verdict(run, CELL).status == "ok"
 
 
 @pytest.mark.parametrize("op", ["conv2d", "linear", "softmax", "max_pool2d"])
@@ -116,4 +118,4 @@ def test_each_backend_passes_the_check(on_host, op):
         backend = spec.open()
         assert backend.unavailable(model, settings) is None
         run = backend.load(backend.build(model, settings), model, settings)
-        assert judge.verdict(run, "fp32").status == "ok", spec.name
+        assert judge.verdict(run, CELL).status == "ok", spec.name

@@ -13,8 +13,6 @@
 #include "hopper/pipeline.cuh"
 #include "hopper/wgmma.cuh"
 
-using cutlass::arch::NamedBarrier;
-
 struct Arguments {
   TensorMap q;
   TensorMap k;
@@ -39,6 +37,7 @@ constexpr int QUERY_PLACES = STAYS ? 2 : 1;  // that the works take turns at
 constexpr int THREADS = (WARPGROUPS + STAYS) * WARPGROUP_THREADS;
 constexpr int PRODUCER_REGISTERS = WARPGROUPS == 2 ? 40 : 32;
 constexpr int CONSUMER_REGISTERS = WARPGROUPS == 2 ? 232 : 160;
+constexpr bool HAS_SPARE_WEIGHTS = STAYS && WARPGROUPS == 2;  // the registers hold a second tile of them
 constexpr int MAX_STAGES = 8;
 constexpr int PRODUCER_WARP = 1;
 constexpr int REFILL_LAG = 2;  // in tiles, so that the producer seldom waits for another warpgroup's release
@@ -79,7 +78,7 @@ INLINE void score(Scores& scores, uint64_t queries, uint64_t keys) {
 }
 
 // Starts sums += weights @ values. Here the reduction runs down the tile's rows.
-INLINE void weigh_values(Sums& sums, const uint32_t (&weights)[KEYS / MMA_K][FRAGMENT], uint64_t values) {
+INLINE void weigh_values(Sums& sums, const Weights& weights, uint64_t values) {
   UNROLL for (int step = 0; step < KEYS / MMA_K; ++step) {
     const uint32_t* words = weights[step];
     wgmma<HEAD, gmma::Major::MN>(sums, ACCUMULATE, words[0], words[1], words[2], words[3],
@@ -125,13 +124,6 @@ INLINE void fetch_works(const Arguments& args) {
 
 INLINE bool is_producer(int warp) { return warp == PRODUCER_WARP && cute::elect_one_sync(); }
 
-INLINE void take_turn(int warpgroup) {
-  if (X_ORDERED) NamedBarrier::sync(2 * WARPGROUP_THREADS, warpgroup);
-}
-INLINE void pass_turn(int warpgroup) {
-  if (X_ORDERED) NamedBarrier::arrive(2 * WARPGROUP_THREADS, warpgroup + 1 == WARPGROUPS ? 0 : warpgroup + 1);
-}
-
 // One warpgroup's share of a work. `queries` is where its queries lie, and their barrier.
 INLINE void attend(const Arguments& args, const QueryBlock& block, int warp, PipelineState queries,
                    PipelineState& current) {
@@ -148,31 +140,29 @@ INLINE void attend(const Arguments& args, const QueryBlock& block, int warp, Pip
   Scores scores;
   Sums sums = {};
   // The first tile has none before it, so that product adds zeros.
-  uint32_t weights[KEYS / MMA_K][FRAGMENT] = {};
+  Weights weights = {};
   PipelineState refilled;
   int previous_stage = current.stage;
   pipelines.consumer_wait(QUERIES, queries);
   ROLLED for (int tile = 0; tile < tiles; ++tile) {
     pipelines.consumer_wait(KEYS_AND_VALUES, current);
     fence_operands(scores, sums, weights);
-    take_turn(warpgroup);
     cute::warpgroup_arrive();
     score(scores, query_rows, advanced(key_rows, current.stage * units(STAGE_BYTES)));
     weigh_values(sums, weights, advanced(value_rows, previous_stage * units(STAGE_BYTES)));
-    pass_turn(warpgroup);
     cute::warpgroup_wait<1>();
     fence_operands(scores);
     softmax.apply_masks(scores, tile * KEYS, [&](int row, int key) {
       return MASK_IS_BY_KEY ? control.key_mask[key] : block.mask_at(args.problem, row, key);
     });
-#if X_OPT
-    uint32_t fresh[KEYS / MMA_K][FRAGMENT];
-    softmax.exponentiate_into(scores, fresh);
-    fence_operands(fresh);
-#else
-    softmax.exponentiate(scores);
-    fence_operands(scores);
-#endif
+    Weights fresh;
+    if constexpr (HAS_SPARE_WEIGHTS) {
+      softmax.exponentiate_into(scores, fresh);
+      fence_operands(fresh);
+    } else {
+      softmax.exponentiate(scores);
+      fence_operands(scores);
+    }
     // This branch also keeps ptxas from moving the wait below to before the softmax. A block that stays never
     // takes it.
     if (tile >= REFILL_LAG && tile - REFILL_LAG + args.stages < (STAYS ? 0 : tiles)) {
@@ -188,11 +178,9 @@ INLINE void attend(const Arguments& args, const QueryBlock& block, int warp, Pip
     if (tile >= 1 && lane_index() == 0) pipelines.consumer_release(KEYS_AND_VALUES, previous_stage);
     softmax.rescale(sums);
     UNROLL for (int step = 0; step < KEYS / MMA_K; ++step) {
-#if X_OPT
-      UNROLL for (int i = 0; i < FRAGMENT; ++i) weights[step][i] = fresh[step][i];
-#else
-      pack_weights(scores, step, weights[step]);
-#endif
+      if (!HAS_SPARE_WEIGHTS) pack_weights(scores, step, fresh[step]);
+      UNROLL for (int i = 0; i < FRAGMENT; ++i)
+        weights[step][i] = fresh[step][i];
     }
     previous_stage = current.stage;
     current.advance(args.stages);
@@ -214,7 +202,6 @@ INLINE void take_many_works(const Arguments& args, int warp) {
     cutlass::arch::warpgroup_reg_alloc<CONSUMER_REGISTERS>();
     PipelineState queries;
     PipelineState keys;
-    if (warp / WARPGROUP_WARPS == WARPGROUPS - 1) pass_turn(WARPGROUPS - 1);
     ROLLED for (int work = blockIdx.x; work < args.works; work += gridDim.x, queries.advance(QUERY_PLACES))
       attend(args, QueryBlock(args.problem, BLOCK_QUERIES, work), warp, queries, keys);
   }

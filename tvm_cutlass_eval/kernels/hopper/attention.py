@@ -27,6 +27,7 @@ LEAST_STAGES, MAX_STAGES = 4, 8
 _RING_BYTES = 64 * KIB  # more would keep other blocks off the SM
 _CONTROL_BYTES = pipelines_bytes(MAX_STAGES, refilled=1)  # without the mask
 _ELEMENT_BYTES = 2
+_LEAST_STAYING_KEYS = 768  # with fewer, several small blocks hide their starts and ends better
 _HEAD_MULTIPLE = 32  # a slab of the narrower swizzle
 _OTHER_REGISTERS, _OTHER_REGISTERS_MASKED = 32, 48  # of a thread, beside its scores, weights and sums
 
@@ -36,8 +37,7 @@ _TILE_OVERHEAD = 20
 _SOFTMAX_CYCLES_A_KEY = 1.7
 _HEAD_ELEMENTS_A_CYCLE = 20  # of one key, through both products
 _WAVE_COST = 0.5  # in warpgroups: the start and the end of a wave overlap with nothing
-_STAYING_SHARE = {2: 1.0, 3: 0.9}  # of a warpgroup's time, by how many there are
-X = {"X_OPT": 0, "X_ORDERED": 0}
+_STAYING_SHARE = {2: 0.95, 3: 0.9}  # of a warpgroup's time, by how many there are
 
 
 class _Block(NamedTuple):
@@ -103,8 +103,6 @@ def bind(workload: Attention, launch: Launch, kernel: Kernel, target: Target) ->
         "MASK_IS_BY_KEY": by_key,
         "MIN_BLOCKS": _blocks_by_registers(workload, block),
         "CONTROL_BYTES": _CONTROL_BYTES,
-        "X_OPT": block.stays and X["X_OPT"],
-        "X_ORDERED": block.stays and X["X_ORDERED"],
     }
     grid = (smaller(works, target.sm_count) if block.stays else works,)
     threads = (WARPGROUP_THREADS * (block.warpgroups + block.stays),)
@@ -114,10 +112,10 @@ def bind(workload: Attention, launch: Launch, kernel: Kernel, target: Target) ->
 
 
 def _may_stay(workload: Attention, block: _Block, target: Target) -> bool:
-    """Every work must take as long, and fill the ring."""
+    """Every work must take as long."""
     return (
         not (workload.causal or workload.masked)
-        and ceil_div(workload.keys, block.keys) >= LEAST_STAGES
+        and workload.keys >= _LEAST_STAYING_KEYS
         and hint(block_count(workload, block.queries)) > target.sm_count
         and block.warpgroups <= _most_warpgroups(workload, block.keys)
     )

@@ -5,9 +5,9 @@
 // two, and one multiplies while the other runs its epilogue.
 //
 // With a tensor in 8 bits the sums start at 0, and get each channel's scale and bias afterwards.
+#include "hopper/compiled_epilogue.cuh"
 #include "hopper/conv.cuh"
 #include "hopper/conv_producers.cuh"
-#include "hopper/epilogue_steps.cuh"
 
 using cutlass::arch::NamedBarrier;
 
@@ -84,7 +84,7 @@ struct Consumer {
 
   // Past the last tile the group of copies is empty, and still counts for `wait_for_copies`.
   INLINE void prefetch_ahead(int work, int stage) const {
-    if (!Steps::has_residual(args.epilogue) || work >= args.m_tiles) return commit_copies();
+    if (!Steps::HAS_RESIDUAL || work >= args.m_tiles) return commit_copies();
     prefetch_residual(tile_at(args, work), stage);
   }
 
@@ -168,10 +168,10 @@ struct Consumer {
     }
   }
 
-  INLINE void epilogue(Values& values, int tile, const Pixels& pixels) const {
+  INLINE void epilogue(Values& values, const Pixels& pixels) const {
     Steps::apply(values, args.epilogue, args.conversions, [&](int chunk) { return residual(chunk); });
     UNROLL for (int index = 0; index < THREAD_ROWS; ++index) {
-      const int pixel = IS_QUANTIZED ? pixels[index] : pixel_of(args, tile, row(index));
+      const int pixel = pixels[index];
       Output* row_start = static_cast<Output*>(args.output) + int64_t(pixel) * args.output_pitch + channel(0);
       UNROLL for (int chunk = 0; chunk < ROW_CHUNKS; chunk += RUN) {
         store_output<RUN>(row_start, chunk_offset(chunk), values + index * ROW_CHUNKS + chunk, {},
@@ -242,17 +242,17 @@ struct Consumer {
       const int tile = tile_at(args, work);
       if constexpr (RESIDUAL_STAGES > 1) {
         prefetch_ahead(work + CONSUMERS * gridDim.z, residual_stage ^ 1);
-      } else if (Steps::has_residual(args.epilogue)) {
+      } else if (Steps::HAS_RESIDUAL) {
         prefetch_residual(tile, 0);
       }
-      Pixels pixels;  // found while the first stage is on its way, so that a compiled epilogue has no branch
-      UNROLL for (int index = 0; index < THREAD_ROWS && IS_QUANTIZED; ++index)
+      Pixels pixels;  // found while the first stage is on its way
+      UNROLL for (int index = 0; index < THREAD_ROWS; ++index)
         pixels[index] = pixel_of(args, tile, row(index));
       Values values;
       multiply(values, work);
       wait_for_copies<RESIDUAL_STAGES - 1>();
       if (!PING_PONG && gridDim.x > 1) return split_k_epilogue(values, tile);
-      epilogue(values, tile, pixels);
+      epilogue(values, pixels);
       if (PING_PONG) skip_tile();
       if constexpr (RESIDUAL_STAGES > 1) residual_stage ^= 1;
     }

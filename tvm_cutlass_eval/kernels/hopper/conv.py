@@ -38,7 +38,12 @@ from tvm_cutlass_eval.kernels.hopper.layout import (
     step_offsets,
 )
 from tvm_cutlass_eval.kernels.hopper.weights import packed_weights
-from tvm_cutlass_eval.kernels.quantized import converting_epilogue, element_type, steps_type, type_defines
+from tvm_cutlass_eval.kernels.quantized import (
+    compiled_epilogue,
+    converting_epilogue,
+    element_type,
+    type_defines,
+)
 from tvm_cutlass_eval.plan.plan import Launch, View
 from tvm_cutlass_eval.plan.workload import Conv2d, Matmul, Slices
 from tvm_cutlass_eval.target import Target
@@ -109,7 +114,7 @@ def operands(
         "MIN_BLOCKS": tile.most_blocks_per_sm(conv.dtype),
         "CONTROL_BYTES": control_bytes(conv, tile.tile_n),
         "READS_SLICES": bool(conv.slices),
-        "STEPS": steps_type(arguments["epilogue"], arguments.get("conversions")),
+        "STEPS": compiled_epilogue(arguments["epilogue"], arguments.get("conversions")),
         **type_defines(conv),
     }
     return arguments, defines

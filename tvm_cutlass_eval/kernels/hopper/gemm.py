@@ -106,6 +106,7 @@ def product_of(workload: Workload) -> Product:
         n=2 * product.n if is_gated else product.n,
         k_blocks=ceil_div(product.k * element_bytes(product.dtype), K_BLOCK_BYTES),
         is_gated=is_gated,
+        normalizes_x=isinstance(workload, NormedMatmul) and workload.normalizes == "x",
         epilogue=product.gate
         if isinstance(product, GatedMatmul)
         else getattr(product, "epilogue", Epilogue()),

@@ -26,6 +26,7 @@ _OUTPUTS_A_CYCLE = 32  # of one K block, on the tensor cores
 _SM_BYTES_A_CYCLE, _L2_BYTES_A_CYCLE = 180, 5750
 _WEIGHT_SHARE = 0.45  # neighbouring SMs read the same weights at once, which costs L2 less
 _STORE_CYCLES, _ACTIVATION_CYCLES, _RESIDUAL_CYCLES = 0.094, 0.05, 0.03  # for each output
+_NORM_CYCLES = 8  # for each row whose statistics a tile gathers
 
 
 class Product(NamedTuple):
@@ -36,6 +37,7 @@ class Product(NamedTuple):
     is_gated: bool
     epilogue: Epilogue
     tile_multiple: int  # of columns
+    normalizes_x: bool = False
     is_quantized: bool = False
     is_fp8: bool = False
 
@@ -94,5 +96,6 @@ def cycles(product: Product, kernel: Kernel, target: Target) -> float:
         + _RESIDUAL_CYCLES * bool(product.epilogue.residual)
     )
     tile = mainloop + one_output * tile_m * tile_n / (2 if product.is_gated else 1)
+    tile += _NORM_CYCLES * tile_m * product.normalizes_x
     later_tile = _overlapped(mainloop, tile / 2) if kernel["teams"] == 2 else tile
     return _CLUSTER_OVERHEAD * (cluster - 1) + tile + (turns - 1) * later_tile

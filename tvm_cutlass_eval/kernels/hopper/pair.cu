@@ -4,7 +4,6 @@
 // both results have one 8-bit type, and only the first GEMM has a residual.
 #include <cutlass/arch/reg_reconfig.h>
 
-#include "hopper/epilogue_steps.cuh"
 #include "hopper/pipeline.cuh"
 #include "hopper/runs.cuh"
 #include "hopper/wgmma.cuh"
@@ -156,7 +155,7 @@ struct ResidualQueue {
 
   // Refills the front slot, and moves on to the next.
   INLINE void fetch(const Arguments& args) {
-    if (!FIRST_STEPS::has_residual(args.first)) return;
+    if (args.first.combine == NO_RESIDUAL) return;
     UNROLL for (int half = 0; half < 2 && work < args.m_tiles; ++half) {
       const Addend* row =
           addend_row(args.first, min(first_row(args, work) + thread_row(half), args.rows - 1)) + slab * SLAB;
@@ -206,14 +205,13 @@ INLINE void consume(const Arguments& args, int warpgroup) {
       const uint64_t a = advanced(a_start, a_state.stage * units(A_BYTES));
       const uint64_t b = advanced(b_start, b_state.stage * units(B_BYTES));
       Sum slab_sums[SLAB_CHUNKS][VECTOR];
-      if (!IS_QUANTIZED) start_sums(slab_sums, control.first_bias + slab * SLAB);
+      start_sums(slab_sums, control.first_bias + slab * SLAB);
       control.pipelines.consumer_wait(WEIGHTS, b_state, weights_resident(args));
       auto first_gemm = [&] {
         UNROLL for (int block = 0; block < K_BLOCKS; ++block) {
           UNROLL for (int step = 0; step < K_BLOCK_STEPS; ++step) {
-            const auto scale = IS_QUANTIZED && block + step == 0 ? OVERWRITE : ACCUMULATE;
             wgmma<SLAB, gmma::Major::K, Input>(
-                slab_sums, scale, advanced(a, block * units(A_BLOCK_BYTES) + units(STEP_BYTES) * step),
+                slab_sums, ACCUMULATE, advanced(a, block * units(A_BLOCK_BYTES) + units(STEP_BYTES) * step),
                 advanced(b, block * SLAB * units(K_BLOCK_BYTES) + units(STEP_BYTES) * step));
           }
         }
@@ -223,11 +221,11 @@ INLINE void consume(const Arguments& args, int warpgroup) {
       float values[SLAB_CHUNKS][VECTOR];
       real_values(slab_sums, first_scale + slab * SLAB, control.first_bias + slab * SLAB, values);
       wait_for_copies<RESIDUAL_SLABS - 1>();
-      FIRST_STEPS::apply(values, args.first, args.first_conversions,
-                         [&](int chunk) { return residual.front(args, chunk)->chunks[chunk % SLOT_CHUNKS]; });
+      apply_epilogue(values, args.first, args.first_conversions,
+                     [&](int chunk) { return residual.front(args, chunk)->chunks[chunk % SLOT_CHUNKS]; });
       Stored<Output> packed[SLAB_CHUNKS];
       UNROLL for (int chunk = 0; chunk < SLAB_CHUNKS; ++chunk)
-        packed[chunk] = pack_output(values[chunk], {});
+        packed[chunk] = pack_output(values[chunk], args.first_conversions);
       auto second_gemm = [&] {
         UNROLL for (int step = 0; step < K_BLOCK_STEPS; ++step) {
           const int group = step / CHUNK_STEPS;
@@ -259,7 +257,7 @@ INLINE void consume(const Arguments& args, int warpgroup) {
     };
     float results[2 * GROUPS][VECTOR];
     real_values(sums, second_scale, control.second_bias, results);
-    SECOND_STEPS::apply(results, args.second, args.second_conversions, [&](int chunk) {
+    apply_epilogue(results, args.second, args.second_conversions, [&](int chunk) {
       return !IS_QUANTIZED && exists(chunk)
                  ? load_stored(addend_row(args.second, row + chunk / GROUPS * HALF_M) +
                                thread_column(chunk % GROUPS))
@@ -269,7 +267,7 @@ INLINE void consume(const Arguments& args, int warpgroup) {
       store_output<RUN>(
           args.output,
           int64_t(row + chunk / GROUPS * HALF_M) * args.output_pitch + thread_column(chunk % GROUPS),
-          results + chunk, {}, exists(chunk));
+          results + chunk, args.second_conversions, exists(chunk));
     }
     a_state.advance(args.a_stages);
   }

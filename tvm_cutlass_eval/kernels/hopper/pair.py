@@ -32,7 +32,7 @@ from tvm_cutlass_eval.kernels.hopper.layout import (
     requested_bytes,
 )
 from tvm_cutlass_eval.kernels.hopper.weights import as_stages
-from tvm_cutlass_eval.kernels.quantized import converting_epilogue, element_type, steps_type, type_defines
+from tvm_cutlass_eval.kernels.quantized import converting_epilogue, element_type, type_defines
 from tvm_cutlass_eval.plan.pairs import halves
 from tvm_cutlass_eval.plan.plan import Launch
 from tvm_cutlass_eval.plan.workload import Conv2d, Matmul, Pair
@@ -140,8 +140,6 @@ def bind(pair: Pair, launch: Launch, kernel: Kernel, target: Target) -> tuple[Ke
         "RESIDUAL_SLABS": kernel["residual_slabs"],
         "MIN_BLOCKS": _most_blocks_per_sm(tile_n, warpgroups),
         "CONTROL_BYTES": _control_bytes(first, tile_n),
-        "FIRST_STEPS": steps_type(arguments["first"], arguments["first_conversions"]),
-        "SECOND_STEPS": steps_type(arguments["second"], arguments["second_conversions"]),
         **type_defines(first),
     }
     grid = (min(ceil_div(rows, tile_m), target.sm_count * blocks_per_sm(kernel["shared_kib"])),)

@@ -1,23 +1,12 @@
-// Whether a kernel's epilogue is chosen at run time, or compiled in. With a tensor in 8 bits it is compiled
-// in: there are more outputs to each byte of traffic, and a ReLU just before the conversion to integers is
-// free.
+// An epilogue whose steps are constants. It follows a tile's last product, so in a small layer each of its
+// instructions adds to the time of the launch, and a branch on the activation adds many.
 #pragma once
 #include "quantized.cuh"
 
-struct RunTimeSteps {
-  static INLINE bool has_residual(const Epilogue& epilogue) { return epilogue.combine != NO_RESIDUAL; }
-
-  template <int CHUNKS, class LoadResidual>
-  static INLINE void apply(float (&values)[CHUNKS][VECTOR], const Epilogue& epilogue,
-                           const Conversions& conversions, LoadResidual residual) {
-    apply_epilogue(values, epilogue, conversions, residual);
-  }
-};
-
 // It applies the rectifier too, so its results are stored with no conversions.
 template <int ACTIVATION, int COMBINE, bool RESIDUAL_IS_LAST, bool REQUANTIZES, bool RESCALES, bool RECTIFIES>
-struct CompiledSteps {
-  static INLINE bool has_residual(const Epilogue&) { return COMBINE != NO_RESIDUAL; }
+struct CompiledEpilogue {
+  static constexpr bool HAS_RESIDUAL = COMBINE != NO_RESIDUAL;
 
   template <int CHUNKS, class LoadResidual>
   static INLINE void apply(float (&values)[CHUNKS][VECTOR], Epilogue epilogue, Conversions conversions,
