@@ -21,6 +21,7 @@ MEASURER = f"{__package__}.measurer"
 LEASE_SECONDS = 60.0
 PATIENCE_SECONDS = 120.0  # with no server at all
 _GRACE_SECONDS = 60.0  # past its lease, a server ends a session itself
+_HANDSHAKE_SECONDS = 3.0
 _RECOUNT_SECONDS = 10.0
 _TRACKER_SECONDS = 5.0
 
@@ -73,15 +74,25 @@ class RemoteMeasurers:
 
     def close(self) -> None:
         """Lets each session end in good order, since TVM's server stops for good after one that breaks."""
-        connected = [seat.runner for seat in self._seats if seat.connected_at is not None]
         try:
-            for runner in self.runners:
-                runner.finish(
-                    Job("disconnect", (), lambda _: None), _TRACKER_SECONDS if runner in connected else 0
-                )
+            # A seat may be about to get a server. Those that still wait go first, or they would get the next.
+            deadline = time.monotonic() + _HANDSHAKE_SECONDS
+            while self._awaits_a_server() and time.monotonic() < deadline:
+                collect_any(self.runners)
+            for seat in sorted(self._seats, key=lambda seat: seat.connected_at is not None):
+                if seat.connected_at is None:
+                    seat.runner.worker.kill()
+                else:
+                    seat.runner.finish(Job("disconnect", (), lambda _: None), _TRACKER_SECONDS)
         finally:
             for runner in self.runners:
                 runner.close()
+
+    def _awaits_a_server(self) -> bool:
+        held = sum(seat.connected_at is not None for seat in self._seats)
+        return held < self._servers and any(
+            each.job and each.job.function == "connect" for each in self.runners
+        )
 
     def _follow_tracker(self, now: float) -> None:
         if now > self._counted_at + _RECOUNT_SECONDS:
