@@ -19,13 +19,13 @@ import tvm_ffi
 from tvm import relax
 
 from tvm_cutlass_eval.errors import InputError
+from tvm_cutlass_eval.ir.dtypes import POISON
 from tvm_cutlass_eval.ir.sizes import evaluated
 from tvm_cutlass_eval.plan.contracts import check_launch
 from tvm_cutlass_eval.plan.plan import Buffer, Plan, View
 from tvm_cutlass_eval.plan.reference import compute
 from tvm_cutlass_eval.plan.workload import Layout
 
-_POISON = 0xFF  # NaN in every floating type
 _registration = threading.Lock()
 
 
@@ -112,7 +112,7 @@ class _Memory:
             for view, tensor in zip((*plan.inputs, *plan.outputs), tensors, strict=True)
         }
         for view in plan.outputs:
-            self._flat[view.buffer].view(torch.uint8).fill_(_POISON)
+            self._flat[view.buffer].view(torch.uint8).fill_(POISON)
         arena = _poisoned(plan.arena_bytes)
         for buffer, offset in plan.offsets.items():
             self._flat[buffer] = arena[offset : offset + buffer.nbytes].view(_torch_type(buffer))
@@ -135,11 +135,11 @@ class _Memory:
             padding = View(
                 rows.buffer, rows.offset + width, (*outer, rows.padded_width - width), rows.strides
             )
-            self[padding].view(torch.uint8).fill_(_POISON)
+            self[padding].view(torch.uint8).fill_(POISON)
 
 
 def _poisoned(size: int) -> torch.Tensor:
-    return torch.full((size,), _POISON, dtype=torch.uint8)
+    return torch.full((size,), POISON, dtype=torch.uint8)
 
 
 def _torch_type(buffer: Buffer) -> torch.dtype:

@@ -6,6 +6,7 @@ HALVES = ("float16", "bfloat16")
 FLOATS = (*HALVES, "float32")
 FP8 = "float8_e4m3fn"
 EIGHT_BITS = ("int8", "uint8", FP8)  # what a tensor may be quantised to
+POISON = 0xFF  # bytes that are NaN in every floating type
 
 
 def widened(dtype: str) -> str:

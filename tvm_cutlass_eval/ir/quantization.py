@@ -31,20 +31,24 @@ def encoding_of(node: Node) -> TensorEncoding:
     return TensorEncoding((node if node.op == "quantize" else q).dtype, scale.value.item(), zero.value.item())
 
 
-def quantize(x: Node, scale: Any, dtype: str, axis: int = 0, layer: str = "") -> Node:
-    """Symmetric. A constant is quantised at once."""
-    scale = np.asarray(scale, "float32")
-    zero = np.zeros(scale.shape, "int8" if dtype == FP8 else dtype)
-    if x.is_constant:
-        return build.constant(quantized(x.value, scale, zero, axis, dtype), x.layer, dtype)
-    operands = build.constant(scale, layer), build.constant(zero, dtype=zero.dtype.name)
-    return Node("quantize", (x, *operands), x.shape, dtype, {"axis": axis})
+def quantize(x: Node, scale: float, dtype: str, layer: str) -> Node:
+    """Symmetric, and by tensor."""
+    operands = build.constant(scale, layer), _zero_point((), dtype)
+    return Node("quantize", (x, *operands), x.shape, dtype, {"axis": 0})
 
 
 def dequantize(q: Node, scale: Any, axis: int = 0) -> Node:
     """Symmetric."""
-    zero = build.constant(np.zeros(np.shape(scale)), dtype="int8" if q.dtype == FP8 else q.dtype)
-    return Node("dequantize", (q, build.constant(scale), zero), q.shape, "float32", {"axis": axis})
+    operands = build.constant(scale), _zero_point(np.shape(scale), q.dtype)
+    return Node("dequantize", (q, *operands), q.shape, "float32", {"axis": axis})
+
+
+def _zero_point(shape: tuple[int, ...], dtype: str) -> Node:
+    return build.constant(np.zeros(shape), dtype="int8" if dtype == FP8 else dtype)
+
+
+def reads_or_writes_fp8(node: Node) -> bool:
+    return FP8 in (node.dtype, node.args[0].dtype)
 
 
 def is_quantized_weight(node: Node) -> bool:

@@ -1,6 +1,7 @@
 """What every kernel family needs to turn a launch into calls."""
 
 from collections.abc import Mapping
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -90,6 +91,15 @@ def floats(view: View, length: int) -> Address:
     return constant(padded(view.constant().reshape(-1).astype(np.float32), (length,)))
 
 
+def bias_or_zeros(epilogue: Epilogue, launch: Launch, length: int) -> Address:
+    return floats(launch["bias"], length) if epilogue.has_bias else constant(np.zeros(length, np.float32))
+
+
+def shared_offsets(sizes: Mapping[str, int]) -> dict[str, int]:
+    """Where each part of shared memory starts, if they follow each other."""
+    return dict(zip(sizes, accumulate(sizes.values(), initial=0), strict=False))
+
+
 def epilogue_steps(epilogue: Epilogue, launch: Launch) -> dict[str, Any]:
     """The `Epilogue` struct, without its bias."""
     arguments: dict[str, Any] = {"activation": ACTIVATION_CODES[epilogue.activation], "slope": epilogue.slope}
@@ -111,9 +121,7 @@ def epilogue_arguments(epilogue: Epilogue, launch: Launch, padded_channels: int)
     arguments = epilogue_steps(epilogue, launch)
     if launch.workload.has_run_time_weights:
         return arguments | ({"bias": Address.of(launch["bias"])} if epilogue.has_bias else {})
-    if epilogue.has_bias:
-        return arguments | {"bias": floats(launch["bias"], padded_channels)}
-    return arguments | {"bias": constant(np.zeros(padded_channels, np.float32))}
+    return arguments | {"bias": bias_or_zeros(epilogue, launch, padded_channels)}
 
 
 def rows_in_and_out(launch: Launch) -> dict[str, Any]:

@@ -22,9 +22,10 @@ INLINE Packed<VECTOR> element_bias(const Epilogue& epilogue, int channel, int ch
   return epilogue.bias && channel < channels ? load(epilogue.bias, channel) : Packed<VECTOR>{};
 }
 
-INLINE const Element* residual_row(const Epilogue& epilogue, int row) {
+template <class T = Element>
+INLINE const T* residual_row(const Epilogue& epilogue, int row) {
   const auto [outer, inner] = divmod(row, epilogue.inner_rows);
-  return static_cast<const Element*>(epilogue.residual) + int64_t(outer) * epilogue.outer_stride +
+  return static_cast<const T*>(epilogue.residual) + int64_t(outer) * epilogue.outer_stride +
          int64_t(inner) * epilogue.inner_stride;
 }
 

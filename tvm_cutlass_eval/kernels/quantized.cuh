@@ -57,12 +57,6 @@ INLINE Stored<T> load_stored(const T* place) {
   return *reinterpret_cast<const Stored<T>*>(place);
 }
 
-INLINE const Addend* addend_row(const Epilogue& epilogue, int row) {
-  const auto [outer, inner] = divmod(row, epilogue.inner_rows);
-  return static_cast<const Addend*>(epilogue.residual) + int64_t(outer) * epilogue.outer_stride +
-         int64_t(inner) * epilogue.inner_stride;
-}
-
 // Each byte becomes all ones if its top bit is set, and else 0.
 INLINE uint32_t spread_signs(uint32_t word) {
   asm("prmt.b32 %0, %0, 0, 0xba98;" : "+r"(word));

@@ -6,14 +6,21 @@ from typing import Any
 from tvm_cutlass_eval.ir import build
 from tvm_cutlass_eval.ir.dtypes import FP8
 from tvm_cutlass_eval.ir.graph import Graph, Node, rewrite
-from tvm_cutlass_eval.ir.quantization import QUANTIZERS, along, dequantized, limits, nearest_fp8
+from tvm_cutlass_eval.ir.quantization import (
+    QUANTIZERS,
+    along,
+    dequantized,
+    limits,
+    nearest_fp8,
+    reads_or_writes_fp8,
+)
 
 
 def expand_quantizers(graph: Graph, kept: Collection[Node] = ()) -> None:
     """Of the pairs of fp8 activations, all are `kept` or none."""
     if any(node.op in QUANTIZERS for node in graph.nodes()):
         rewrite(graph, lambda node: None if node in kept else _quantize(node) or _dequantize(node))
-    if all(FP8 not in (node.dtype, node.args[0].dtype) for node in kept):
+    if not any(map(reads_or_writes_fp8, kept)):
         _hold_fp8_in_fp32(graph)
 
 

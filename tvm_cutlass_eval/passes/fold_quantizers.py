@@ -8,10 +8,16 @@ from collections.abc import Collection
 
 from tvm_cutlass_eval.errors import InputError
 from tvm_cutlass_eval.ir import build
-from tvm_cutlass_eval.ir.dtypes import FP8, weight_dtype
+from tvm_cutlass_eval.ir.dtypes import weight_dtype
 from tvm_cutlass_eval.ir.graph import Graph, Node, rewrite
 from tvm_cutlass_eval.ir.operators import ACTIVATION_OPERATORS, MOVES, VIEWS, is_layer, is_product
-from tvm_cutlass_eval.ir.quantization import QUANTIZERS, dequantize, is_quantized_layer, why_not_eight_bits
+from tvm_cutlass_eval.ir.quantization import (
+    QUANTIZERS,
+    dequantize,
+    is_quantized_layer,
+    reads_or_writes_fp8,
+    why_not_eight_bits,
+)
 from tvm_cutlass_eval.passes.expand_quantizers import expand_quantizers
 from tvm_cutlass_eval.passes.move_quantizers import move_quantizers
 from tvm_cutlass_eval.passes.precision import kept_operators
@@ -30,8 +36,8 @@ def keep_activation_pairs(graph: Graph) -> None:
     expanded = {node for node in pairs if node.args[1].rank or not node.args[1].value > 0}
     others = (node for node in graph.nodes() if node.args and node.op not in QUANTIZERS | VIEWS)
     # Generated kernels hold fp8 in fp32, so it is all or nothing.
-    if any(map(_is_fp8, (*expanded, *others))):
-        expanded.update(filter(_is_fp8, pairs))
+    if any(map(reads_or_writes_fp8, (*expanded, *others))):
+        expanded.update(filter(reads_or_writes_fp8, pairs))
     expand_quantizers(graph, set(pairs) - expanded)
 
 
@@ -42,14 +48,10 @@ def fold_quantizers(graph: Graph, arch: str | None, keep_fp32: Collection[str] =
     simplify(graph)
     in_fp32 = kept_operators(graph.link(), keep_fp32)
     rewrite(graph, lambda node: None if node in in_fp32 else _with_eight_bit_weights(node))
-    if any(is_quantized_layer(node) and _is_fp8(node.args[0]) for node in graph.nodes()):
+    if any(is_quantized_layer(node) and reads_or_writes_fp8(node.args[0]) for node in graph.nodes()):
         _require_fp8(arch)
     _dequantize_for_each_reader(graph)
     expand_quantizers(graph, set(filter(_is_taken, graph.link())))
-
-
-def _is_fp8(node: Node) -> bool:
-    return FP8 in (node.dtype, node.args[0].dtype)
 
 
 def _require_fp8(arch: str | None) -> None:
@@ -89,7 +91,7 @@ def _is_taken(node: Node) -> bool:
     """Whether it stays, because a kernel of ours is beside it. A generated kernel takes arithmetic."""
     if node.op not in QUANTIZERS:
         return False
-    if _is_fp8(node):
+    if reads_or_writes_fp8(node):
         return True
     if node.op == "dequantize":
         return any(_decodes(user) or is_product(user) for user in node.users)

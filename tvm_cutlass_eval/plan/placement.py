@@ -15,7 +15,7 @@ from tvm_cutlass_eval.plan import views
 from tvm_cutlass_eval.plan.moves import column_range, concat_parts, concat_starts, moved_back
 from tvm_cutlass_eval.plan.operator_group import OperatorGroup
 from tvm_cutlass_eval.plan.plan import Buffer, View
-from tvm_cutlass_eval.plan.workload import ALIGNMENT, Attention, Resize, alignment
+from tvm_cutlass_eval.plan.workload import ALIGNMENT, Attention, Resize, alignment, padded_width
 
 
 class Placement:
@@ -57,7 +57,7 @@ class Placement:
             return True
         if end is None:
             return False
-        pitch = views.padded(end, view.dtype)
+        pitch = padded_width(end, view.dtype)
         outer = views.runs(view.shape[:-1], view.strides[:-1])
         return view.offset % pitch + width == end and all(stride % pitch == 0 for _, stride in outer)
 

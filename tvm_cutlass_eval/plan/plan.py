@@ -10,7 +10,7 @@ import ml_dtypes  # noqa: F401  (NumPy knows "bfloat16" and fp8 only through it)
 import numpy as np
 
 from tvm_cutlass_eval.ir.dtypes import element_bytes
-from tvm_cutlass_eval.plan.workload import Workload, alignment
+from tvm_cutlass_eval.plan.workload import Workload, padded_width
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +55,7 @@ class View:
 
     @property
     def padded_width(self) -> int:
-        return -(-self.shape[-1] // alignment(self.dtype)) * alignment(self.dtype)
+        return padded_width(self.shape[-1], self.dtype)
 
     def within(self, flat: np.ndarray) -> np.ndarray:
         """This view of `flat`, which holds the buffer's elements. Writing to it writes to `flat`."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from tvm_cutlass_eval.plan import views
 from tvm_cutlass_eval.plan.plan import View
-from tvm_cutlass_eval.plan.workload import ALIGNMENT, Conv2d, SpaceToDepth
+from tvm_cutlass_eval.plan.workload import ALIGNMENT, Conv2d, SpaceToDepth, padded_width
 
 
 def is_stem(conv: Conv2d, x: View) -> bool:
@@ -30,7 +30,7 @@ def split_stem(
         (conv.out_size[i] - 1) * stride[i] + (taps - 1) * conv.dilation[i] + 1
         for i, taps in enumerate((rows, columns))
     )
-    channels = views.padded(block * block * conv.in_channels, conv.dtype)
+    channels = padded_width(block * block * conv.in_channels, conv.dtype)
     gather = SpaceToDepth(
         dtype=conv.dtype,
         batch=conv.batch,

@@ -11,11 +11,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from tvm_cutlass_eval.plan.plan import Buffer, View
-from tvm_cutlass_eval.plan.workload import alignment
-
-
-def padded(width: int, dtype: str) -> int:
-    return -(-width // alignment(dtype)) * alignment(dtype)
+from tvm_cutlass_eval.plan.workload import alignment, padded_width
 
 
 def new_dense(shape: tuple[int, ...], dtype: str, kind: str = "scratch") -> View:
@@ -25,7 +21,7 @@ def new_dense(shape: tuple[int, ...], dtype: str, kind: str = "scratch") -> View
 def new_rows(shape: tuple[int, ...], dtype: str) -> View:
     if not shape:
         return new_dense(shape, dtype)
-    return replace(new_dense((*shape[:-1], padded(shape[-1], dtype)), dtype), shape=shape)
+    return replace(new_dense((*shape[:-1], padded_width(shape[-1], dtype)), dtype), shape=shape)
 
 
 def constant_rows(values: np.ndarray) -> View:
@@ -33,7 +29,7 @@ def constant_rows(values: np.ndarray) -> View:
     width, dtype = values.shape[-1], values.dtype.name
     if width % alignment(dtype) == 0:
         return View.of_constant(values)
-    rows = np.zeros((*values.shape[:-1], padded(width, dtype)), values.dtype)
+    rows = np.zeros((*values.shape[:-1], padded_width(width, dtype)), values.dtype)
     rows[..., :width] = values
     return replace(View.of_constant(rows), shape=values.shape)
 
@@ -110,9 +106,7 @@ def is_aligned(view: View) -> bool:
     if not view.shape or 0 in view.shape or (view.shape[-1] > 1 and view.strides[-1] != 1):
         return False
     outer = runs(view.shape[:-1], view.strides[:-1])
-    end = (
-        view.offset + sum((size - 1) * stride for size, stride in outer) + padded(view.shape[-1], view.dtype)
-    )
+    end = view.offset + sum((size - 1) * stride for size, stride in outer) + view.padded_width
     starts = [view.offset, *(stride for _, stride in outer)]
     return end <= view.buffer.elements and all(start % alignment(view.dtype) == 0 for start in starts)
 
@@ -128,7 +122,7 @@ def as_rows(view: View, shape: tuple[int, ...] | None = None, free_axes: int = 0
     if result is None or not is_aligned(result):
         return None
     collapsed = runs(shape[free_axes:-1], result.strides[free_axes:-1])
-    pitch = collapsed[0][1] if collapsed else padded(shape[-1], view.dtype)
+    pitch = collapsed[0][1] if collapsed else padded_width(shape[-1], view.dtype)
     if len(collapsed) > 1 or pitch < shape[-1]:
         return None
     strides = [1]
@@ -143,7 +137,7 @@ def as_residual(view: View) -> View | None:
     if not is_aligned(view):
         return None
     channels = view.shape[-1]
-    axes = runs(view.shape[:-1], view.strides[:-1]) or [(1, padded(channels, view.dtype))]
+    axes = runs(view.shape[:-1], view.strides[:-1]) or [(1, padded_width(channels, view.dtype))]
     pitches = [stride for _, stride in axes if stride]
     if len(axes) > 2 or len(pitches) > 1 or any(pitch < channels for pitch in pitches):
         return None

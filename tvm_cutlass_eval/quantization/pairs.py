@@ -43,7 +43,7 @@ def with_pairs(graph: Graph, layers: Sequence[Layer], scales: Mapping[str, float
         args = [copies.get(arg, arg) for arg in node.args]
         for index, arg in enumerate(args):
             if name := names.get((node, index)):
-                pair = dequantize(quantize(arg, scales[name], dtype, layer=name), scales[name])
+                pair = dequantize(quantize(arg, scales[name], dtype, name), scales[name])
                 args[index] = pairs.setdefault(arg, pair)
         if node in quantized and (axes := channel_axes(node)):
             args[1] = _by_channel(node.args[1], axes[0], dtype)

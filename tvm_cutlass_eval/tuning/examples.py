@@ -9,7 +9,15 @@ from tvm_cutlass_eval.ir.dtypes import EIGHT_BITS, FP8
 from tvm_cutlass_eval.plan import views
 from tvm_cutlass_eval.plan.pairs import joined
 from tvm_cutlass_eval.plan.plan import Launch, View
-from tvm_cutlass_eval.plan.workload import REQUANTIZE, Layout, Operand, Pair, SpaceToDepth, Workload
+from tvm_cutlass_eval.plan.workload import (
+    REQUANTIZE,
+    Layout,
+    Operand,
+    Pair,
+    SpaceToDepth,
+    Workload,
+    padded_width,
+)
 
 STEP = 1 / 32  # of 8-bit tensors, so that a byte spans four standard deviations each way
 
@@ -38,7 +46,7 @@ def _tensor(operand: Operand, kind: str, margin: int) -> View:
     if operand.layout in (Layout.DENSE, Layout.STRIDED):
         return views.new_dense(operand.shape, operand.dtype, kind)
     *outer, width = operand.shape
-    whole = views.new_dense((*outer, views.padded(width, operand.dtype) + 2 * margin), operand.dtype, kind)
+    whole = views.new_dense((*outer, padded_width(width, operand.dtype) + 2 * margin), operand.dtype, kind)
     return views.sliced(whole, len(outer), margin, width)
 
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from tvm_cutlass_eval.ir.dtypes import EIGHT_BITS, FP8
+from tvm_cutlass_eval.ir.dtypes import EIGHT_BITS, FP8, POISON
 from tvm_cutlass_eval.kernels.call import Call
 from tvm_cutlass_eval.kernels.quantized import element_type
 from tvm_cutlass_eval.link.program import Program
@@ -25,7 +25,6 @@ _HALF_SUM_TOLERANCE = 3e-2
 _FP8_SUM_TOLERANCE = 4e-3  # the tensor cores keep about 14 bits of such sums
 _FP8_SPACING = 1 / 8
 _REPEATS = 8
-_POISON = 0xFF  # NaN in every floating type
 
 
 class Trial:
@@ -85,7 +84,7 @@ class Trial:
         width = view.padded_width if is_rows else view.shape[-1]
         _poison(self._tensor(replace(view, shape=(*view.shape[:-1], width))))
         memory = self._memory[view.buffer]
-        is_untouched = memory.view(torch.uint8) == _POISON if view.dtype in EIGHT_BITS else memory.isnan()
+        is_untouched = memory.view(torch.uint8) == POISON if view.dtype in EIGHT_BITS else memory.isnan()
         return float(error.nan_to_num(math.inf, math.inf)) if is_untouched.all() else math.inf
 
     def _tensor(self, view: View) -> torch.Tensor:
@@ -116,4 +115,4 @@ def _poisoned(buffer: Buffer) -> torch.Tensor:
 def _poison(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.element_size() > 1:
         return tensor.fill_(math.nan)
-    return tensor.view(torch.uint8).fill_(_POISON).view(tensor.dtype)
+    return tensor.view(torch.uint8).fill_(POISON).view(tensor.dtype)

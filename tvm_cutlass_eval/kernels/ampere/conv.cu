@@ -208,7 +208,7 @@ KERNEL(ampere_conv, THREADS) {
     }
   }
   apply_epilogue(values, args.epilogue, args.conversions, [&](int chunk) {
-    return exists(chunk) ? load_stored(addend_row(args.epilogue, pixel(chunk)) + channel(chunk))
+    return exists(chunk) ? load_stored(residual_row<Addend>(args.epilogue, pixel(chunk)) + channel(chunk))
                          : Stored<Addend>{};
   });
   UNROLL for (int chunk = 0; chunk < CHUNKS; ++chunk) {

@@ -15,7 +15,7 @@ from tvm_cutlass_eval.kernels.hardware import (
     WARPGROUP_THREADS,
     WGMMA_M,
 )
-from tvm_cutlass_eval.kernels.hopper.layout import EXCLUSIVE_KIB, pipelines_bytes
+from tvm_cutlass_eval.kernels.hopper.layout import least_shared_kib, pipelines_bytes
 from tvm_cutlass_eval.kernels.quantized import inverse_encoding, type_defines
 from tvm_cutlass_eval.plan.plan import Launch, View
 from tvm_cutlass_eval.plan.workload import Attention
@@ -122,12 +122,10 @@ def _may_stay(workload: Attention, block: _Block, target: Target) -> bool:
 
 
 def _placements(workload: Attention, block: _Block, target: Target) -> list[dict[str, int]]:
-    """Where there is an SM for each block, asking for half its memory keeps them from piling up on a few."""
     if block.stays:
         return [{"stays": 1}]
-    may_pile_up = _blocks_by_registers(workload, block) > 1
-    is_few = may_pile_up and block_count(workload, block.queries) <= target.sm_count
-    return [{"shared_kib": least} for least in ((EXCLUSIVE_KIB, 0) if is_few else (0,))]
+    blocks, on_an_sm = block_count(workload, block.queries), _blocks_by_registers(workload, block)
+    return [{"shared_kib": least} for least in least_shared_kib(blocks, on_an_sm, target)]
 
 
 def _tensor_map(workload: Attention, view: View, rows: int) -> TensorMap:

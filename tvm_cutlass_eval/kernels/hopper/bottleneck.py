@@ -201,7 +201,6 @@ def bind(pair: Pair, launch: Launch, kernel: Kernel, target: Target) -> tuple[Ke
         del arguments["output"]
     if chain.last:
         arguments["last"] = _pointwise(chain.last, closing[0], chain.last_tiles * chain.tile_n)
-    del defines["STEPS"]  # its epilogues are arguments
     defines |= {
         "MIN_BLOCKS": blocks_per_sm(kernel["shared_kib"]),
         "KEEPS_FIRST": chain.keeps_first,

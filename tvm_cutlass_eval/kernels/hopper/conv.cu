@@ -66,7 +66,7 @@ struct Consumer {
   INLINE void prefetch_residual(int tile, int stage) const {
     UNROLL for (int index = 0; index < THREAD_ROWS; ++index) {
       const int pixel = pixel_of(args, tile, row(index));
-      const Addend* source = addend_row(args.epilogue, max(pixel, 0)) + channel(0);
+      const Addend* source = residual_row<Addend>(args.epilogue, max(pixel, 0)) + channel(0);
       UNROLL for (int chunk = 0; chunk < ROW_CHUNKS; chunk += SLOT_CHUNKS) {
         if (pixel < 0 || channel(chunk) >= args.channels) continue;
         const uint32_t slot = shared_address(residual_slot(index * ROW_CHUNKS + chunk, stage));

@@ -65,6 +65,7 @@ def bind(workload: Conv2d | Matmul, launch: Launch, kernel: Kernel, target: Targ
     layout = stages(conv, plan, kernel, target)
     assert layout is not None
     arguments, defines = operands(conv, launch, kernel, plan, layout)
+    defines["STEPS"] = compiled_epilogue(arguments["epilogue"], arguments.get("conversions"))
     tile_n = tile.tile_n if conv.groups > 1 else GROUP_N
     arguments["weights"] = _packed_weights(
         conv, launch["weight"], tile_n, plan.fetches_per_tap, plan.steps_per_tap
@@ -114,7 +115,6 @@ def operands(
         "MIN_BLOCKS": tile.most_blocks_per_sm(conv.dtype),
         "CONTROL_BYTES": control_bytes(conv, tile.tile_n),
         "READS_SLICES": bool(conv.slices),
-        "STEPS": compiled_epilogue(arguments["epilogue"], arguments.get("conversions")),
         **type_defines(conv),
     }
     return arguments, defines

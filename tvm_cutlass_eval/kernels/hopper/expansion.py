@@ -2,12 +2,18 @@
 
 import math
 from dataclasses import replace
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
-from tvm_cutlass_eval.kernels.binding import constant, is_pointwise, kernel_call, padded, round_up
+from tvm_cutlass_eval.kernels.binding import (
+    constant,
+    is_pointwise,
+    kernel_call,
+    padded,
+    round_up,
+    shared_offsets,
+)
 from tvm_cutlass_eval.kernels.call import Address, Kernel, KernelCall
 from tvm_cutlass_eval.kernels.family import HOPPER, Family
 from tvm_cutlass_eval.kernels.hopper.expansion_choices import (
@@ -58,7 +64,7 @@ def bind(pair: Pair, launch: Launch, kernel: Kernel, target: Target) -> tuple[Ke
     tiling, (expanding, convolving, *gating) = Tiling.of(pair, kernel), members(launch)
     block, sizes, y = tiling.block, tiling.sizes, launch.outputs[0]
     first, second, tile = block.expansion, block.depthwise, (tiling.tile_h, tiling.tile_w)
-    offsets = dict(zip(sizes, accumulate(sizes.values(), initial=0), strict=False))
+    offsets = shared_offsets(sizes)
     arguments: dict[str, Any] = {
         "conv": depthwise.conv_arguments(second, expanding, tile)
         | {"tiles_across": tiling.columns // tiling.tile_w},

@@ -20,10 +20,10 @@ from tvm_cutlass_eval.kernels.hardware import (
     WARPGROUP_THREADS,
     WGMMA_M,
 )
-from tvm_cutlass_eval.kernels.hopper.layout import EXCLUSIVE_KIB
+from tvm_cutlass_eval.kernels.hopper.layout import blocks_that_fit, least_shared_kib
 from tvm_cutlass_eval.kernels.simt.depthwise import QUAD
 from tvm_cutlass_eval.plan.workload import ALIGNMENT, Conv2d, Pair, SqueezeExcite
-from tvm_cutlass_eval.target import KIB, Target, resolve_target
+from tvm_cutlass_eval.target import Target, resolve_target
 
 FAMILY_NAME = "hopper_expansion"
 ELEMENT_BYTES = 2
@@ -156,7 +156,7 @@ class Tiling(NamedTuple):
         return more if leaves_room and self.warpgroups == 2 else self.threads
 
     def blocks_on_an_sm(self, target: Target) -> int:
-        return min(self.blocks_by_registers, (target.shared_bytes + KIB) // (sum(self.sizes.values()) + KIB))
+        return min(self.blocks_by_registers, blocks_that_fit(sum(self.sizes.values()), target.shared_bytes))
 
     def cycles(self, target: Target) -> float:
         """Of the busiest SM."""
@@ -221,14 +221,8 @@ def candidates(pair: Pair, target: Target) -> list[Kernel]:
     return [
         Kernel.of(FAMILY_NAME, **dict(zip(Tiling._fields[1:], tiling[1:], strict=True)), shared_kib=least)
         for tiling in ranked(Block.of(pair), target)
-        for least in _least_shared_kib(tiling, target)
+        for least in least_shared_kib(math.prod(tiling.grid), tiling.blocks_on_an_sm(target), target)
     ]
-
-
-def _least_shared_kib(tiling: Tiling, target: Target) -> tuple[int, ...]:
-    """Where there is an SM for each block, asking for half its memory keeps them from piling up on a few."""
-    may_pile_up = tiling.blocks_on_an_sm(target) > 1 and math.prod(tiling.grid) <= target.sm_count
-    return (EXCLUSIVE_KIB, 0) if may_pile_up else (0,)
 
 
 def _tilings(block: Block) -> Iterator[Tiling]:

@@ -189,7 +189,17 @@ def step_offsets(conv: Conv2d, plan: Cover) -> list[int]:
 
 
 def blocks_per_sm(budget_kib: int) -> int:
-    return (_WHOLE_SM_KIB + 1) // (budget_kib + 1)  # the driver adds 1 KiB to each block
+    return blocks_that_fit(budget_kib * KIB, _WHOLE_SM_KIB * KIB)
+
+
+def blocks_that_fit(block_bytes: int, most_bytes: int) -> int:
+    """On an SM where a lone block may have `most_bytes`."""
+    return (most_bytes + KIB) // (block_bytes + KIB)  # the driver adds 1 KiB to each block
+
+
+def least_shared_kib(blocks: int, on_an_sm: int, target: Target) -> tuple[int, ...]:
+    """Where there is an SM for each block, asking for half its memory keeps them from piling up on a few."""
+    return (EXCLUSIVE_KIB, 0) if on_an_sm > 1 and blocks <= target.sm_count else (0,)
 
 
 def requested_bytes(needed: int, budget_kib: int) -> int:

@@ -157,8 +157,8 @@ struct ResidualQueue {
   INLINE void fetch(const Arguments& args) {
     if (args.first.combine == NO_RESIDUAL) return;
     UNROLL for (int half = 0; half < 2 && work < args.m_tiles; ++half) {
-      const Addend* row =
-          addend_row(args.first, min(first_row(args, work) + thread_row(half), args.rows - 1)) + slab * SLAB;
+      const int own_row = min(first_row(args, work) + thread_row(half), args.rows - 1);
+      const Addend* row = residual_row<Addend>(args.first, own_row) + slab * SLAB;
       UNROLL for (int group = 0; group < SLAB_GROUPS; group += SLOT_CHUNKS)
         copy_async(shared_address(front(args, SLAB_GROUPS * half + group)), row + thread_column(group));
     }
@@ -259,7 +259,7 @@ INLINE void consume(const Arguments& args, int warpgroup) {
     real_values(sums, second_scale, control.second_bias, results);
     apply_epilogue(results, args.second, args.second_conversions, [&](int chunk) {
       return !IS_QUANTIZED && exists(chunk)
-                 ? load_stored(addend_row(args.second, row + chunk / GROUPS * HALF_M) +
+                 ? load_stored(residual_row<Addend>(args.second, row + chunk / GROUPS * HALF_M) +
                                thread_column(chunk % GROUPS))
                  : Stored<Addend>{};
     });

@@ -6,16 +6,17 @@ from typing import NamedTuple
 import numpy as np
 
 from tvm_cutlass_eval.ir.dtypes import HALVES
-from tvm_cutlass_eval.kernels.binding import ceil_div, constant, floats, kernel_call, padded, round_up
+from tvm_cutlass_eval.kernels.binding import bias_or_zeros, ceil_div, constant, kernel_call, padded, round_up
 from tvm_cutlass_eval.kernels.call import Address, Kernel, KernelCall
 from tvm_cutlass_eval.kernels.family import HOPPER, Family
 from tvm_cutlass_eval.kernels.hardware import PIECE_BYTES, WARPGROUP_THREADS, WGMMA_M
+from tvm_cutlass_eval.kernels.hopper.layout import blocks_that_fit
 from tvm_cutlass_eval.kernels.jit.headers import ACTIVATION_CODES
 from tvm_cutlass_eval.kernels.quantized import inverse_encoding, type_defines
 from tvm_cutlass_eval.plan.pairs import members
 from tvm_cutlass_eval.plan.plan import Launch
 from tvm_cutlass_eval.plan.workload import ALIGNMENT, Conv2d, Pair, Pool2d, SpaceToDepth
-from tvm_cutlass_eval.target import KIB, Target
+from tvm_cutlass_eval.target import Target
 
 # As stem.cu has them.
 THREADS, TILE_N, PLANES, PIXEL_SLOTS = 2 * WARPGROUP_THREADS, 64, 2, 4
@@ -121,7 +122,7 @@ def candidates(pair: Pair, target: Target) -> list[Kernel]:
 
 
 def _blocks_on_an_sm(stem: _Stem, region: _Region, target: Target) -> int:
-    return min(stem.most_blocks, (target.shared_bytes + KIB) // (region.shared_bytes + KIB))
+    return min(stem.most_blocks, blocks_that_fit(region.shared_bytes, target.shared_bytes))
 
 
 def _cycles(stem: _Stem, region: _Region, outputs: int, target: Target) -> float:
@@ -141,9 +142,7 @@ def bind(pair: Pair, launch: Launch, kernel: Kernel, target: Target) -> tuple[Ke
     arguments = {
         "input": Address.of(launch.inputs[0]),
         "weights": constant(weights),
-        "bias": floats(convolving["bias"], bias_length)
-        if conv.epilogue.has_bias
-        else constant(np.zeros(bias_length, np.float32)),
+        "bias": bias_or_zeros(conv.epilogue, convolving, bias_length),
         "output": Address.of(launch.outputs[0]),
         "strides": launch.inputs[0].strides,
         "size": gather.size,

@@ -2,12 +2,11 @@
 
 import math
 from dataclasses import replace
-from itertools import accumulate
 
 import numpy as np
 
 from tvm_cutlass_eval.ir.dtypes import element_bytes
-from tvm_cutlass_eval.kernels.binding import ceil_div, constant, kernel_call, padded, round_up
+from tvm_cutlass_eval.kernels.binding import ceil_div, constant, kernel_call, padded, round_up, shared_offsets
 from tvm_cutlass_eval.kernels.call import Address, Kernel, KernelCall
 from tvm_cutlass_eval.kernels.family import HOPPER, Family
 from tvm_cutlass_eval.kernels.hardware import (
@@ -67,7 +66,7 @@ def bind(pair: Pair, launch: Launch, kernel: Kernel, target: Target) -> tuple[Ke
         convolved = depthwise.bind(conv, replace(opening, outputs=(image,)), kernel, target)
         return (*convolved, *excite.bind(block, in_place, kernel, target))
     tile, run, sizes = (kernel["tile_h"], kernel["tile_w"]), _run(block, kernel), _sizes(pair, kernel)
-    offsets = dict(zip(sizes, accumulate(sizes.values(), initial=0), strict=False))
+    offsets = shared_offsets(sizes)
     blocks = ceil_div(block.channels, run)
     arguments = {
         "conv": depthwise.conv_arguments(conv, opening, tile),

@@ -35,7 +35,7 @@ KERNEL(elementwise, THREADS) {
     packed[index] = load_stored(static_cast<const Input*>(args.input) +
                                 (int64_t(row(index)) * args.input_pitch + channel));
     if (args.epilogue.combine != NO_RESIDUAL)
-      residual[index] = load_stored(addend_row(args.epilogue, row(index)) + channel);
+      residual[index] = load_stored(residual_row<Addend>(args.epilogue, row(index)) + channel);
   }
   UNROLL for (int index = 0; index < ROWS; ++index) {
     unpack_steps<Input>(packed[index], args.zero_point, values[index]);

@@ -9,6 +9,7 @@ from tvm_cutlass_eval.plan.workload.base import (
     Operand,
     Workload,
     alignment,
+    padded_width,
 )
 from tvm_cutlass_eval.plan.workload.fused import Generated, NormedMatmul, Pair, moment_columns
 from tvm_cutlass_eval.plan.workload.images import (
@@ -73,5 +74,6 @@ __all__ = [
     "Workload",
     "alignment",
     "moment_columns",
+    "padded_width",
     "workload_from_json",
 ]

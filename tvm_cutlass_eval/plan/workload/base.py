@@ -22,6 +22,10 @@ def alignment(dtype: str) -> int:
     return 2 * ALIGNMENT if dtype in EIGHT_BITS else ALIGNMENT
 
 
+def padded_width(width: int, dtype: str) -> int:
+    return -(-width // alignment(dtype)) * alignment(dtype)
+
+
 class Layout(Enum):
     """A promise about a view's strides. plan/contracts.py checks it."""
 
