@@ -9,13 +9,29 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from tvm_cutlass_eval.ir.dtypes import element_bytes
 from tvm_cutlass_eval.ir.graph import Graph, Node
 from tvm_cutlass_eval.ir.operators import MOVES
+from tvm_cutlass_eval.ir.sizes import is_symbolic
 from tvm_cutlass_eval.plan import views
 from tvm_cutlass_eval.plan.moves import column_range, concat_parts, concat_starts, moved_back
 from tvm_cutlass_eval.plan.operator_group import OperatorGroup
 from tvm_cutlass_eval.plan.plan import Buffer, View
 from tvm_cutlass_eval.plan.workload import ALIGNMENT, Attention, Resize, alignment, padded_width
+
+_LINE_BYTES = 128
+_MOST_LINE_PADDING = 1 / 8  # of a row
+
+
+def _in_whole_lines(node: Node) -> View | None:
+    """Rows that each start a cache line, if that costs little. TMA is slower on those that straddle two."""
+    if not node.shape or is_symbolic(node.shape) or node.shape[-1] % alignment(node.dtype):
+        return None
+    width = node.shape[-1]
+    padding = -width % (_LINE_BYTES // element_bytes(node.dtype))
+    if not 0 < padding <= _MOST_LINE_PADDING * width:
+        return None
+    return replace(views.new_dense((*node.shape[:-1], width + padding), node.dtype), shape=node.shape)
 
 
 class Placement:
@@ -63,6 +79,8 @@ class Placement:
 
     def _own_buffer(self, node: Node) -> View:
         """Padded rows, unless only TVM and reshapes read the value."""
+        if self._is_ours(node) and all(map(self._is_ours, node.users)) and (lines := _in_whole_lines(node)):
+            return lines
         if node.shape and (self._is_ours(node) or node.op == "concat" or any(map(self._is_ours, node.users))):
             return self.new_rows(node.shape, node.dtype)
         return views.new_dense(node.shape, node.dtype)
