@@ -8,6 +8,12 @@
 
 using Barrier = cutlass::arch::ClusterTransactionBarrier;
 
+// Until every thread of the cluster has come here or ended. It orders no memory accesses.
+INLINE void sync_cluster() {
+  cute::cluster_arrive_relaxed();
+  cute::cluster_wait();
+}
+
 // `barrier` is an address in the cluster's shared memory, such as cute::set_block_rank gives.
 INLINE void arrive_in_cluster(uint32_t barrier, uint32_t condition) {
   asm volatile(

@@ -48,10 +48,11 @@ def joined(pair: Pair, first: Launch, second: Launch) -> Launch:
 
 
 def halves(launch: Launch) -> tuple[Launch, Launch]:
-    """The inverse of `joined`. A tensor that is not kept gets a buffer of its own."""
+    """The inverse of `joined`. A tensor that is not kept whole gets a buffer of its own."""
     pair = launch.workload
     assert isinstance(pair, Pair)
-    middle = launch.outputs[1] if pair.keeps_first else views.new_rows(pair.first.output.shape, pair.dtype)
+    is_whole = pair.keeps_first and not pair.is_subsampled
+    middle = launch.outputs[1] if is_whole else views.new_rows(pair.first.output.shape, pair.dtype)
     read = views.as_rows(middle, pair.second.inputs[0].shape)
     assert read is not None
     count = len(pair.first.inputs)

@@ -28,6 +28,8 @@ def compute(workload: w.Workload, inputs: Sequence[Tensor]) -> tuple[Tensor, ...
         (middle,) = compute(workload.first, values[:count])
         rounded = middle.to(inputs[0].dtype).reshape(workload.second.inputs[0].shape)
         (result,) = compute(workload.second, [rounded, *values[count:]])
+        if workload.is_subsampled:
+            middle = middle.reshape(rounded.shape)[:, :: workload.kept_stride[0], :: workload.kept_stride[1]]
         return (result, middle) if workload.keeps_first else (result,)
     if isinstance(workload, w.NormedMatmul):
         return _normed_matmul(workload, values)

@@ -1,6 +1,7 @@
 """A launch for any workload, on buffers of its own and with seeded weights."""
 
 import math
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -25,9 +26,10 @@ STEP = 1 / 32  # of 8-bit tensors, so that a byte spans four standard deviations
 def example_launch(workload: Workload, margin: int = 0) -> Launch:
     """With an aligned `margin`, each tensor is a slice of rows that much wider on both sides."""
     if isinstance(workload, Pair):
-        return joined(
-            workload, example_launch(workload.first, margin), example_launch(workload.second, margin)
+        launch = joined(
+            workload, *(example_launch(each, margin) for each in (workload.first, workload.second))
         )
+        return replace(launch, outputs=tuple(_tensor(each, "output", margin) for each in workload.outputs))
     random = np.random.default_rng(0)
     constant = partial(_quantized_constant, workload) if workload.is_quantized else _weights
     inputs = [

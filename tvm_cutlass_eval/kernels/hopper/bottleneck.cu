@@ -1,57 +1,31 @@
 // A k x k convolution and one or two 1x1 convolutions after it, as in a bottleneck and the start of the next.
 //
 // The first is conv.cu's, with all its channels in one tile. Its result stays in the registers, as the first
-// operand of the wide convolution. That is made a slab of channels at a time, and each slab is stored and goes
-// on into the last convolution, as in pair.cu. The later weights follow the first's through the same ring.
+// operand of the wide convolution. That is made a slab of channels at a time, and each slab is stored and
+// goes on into the last convolution, as in pair.cu. The later weights follow the first's through the same
+// ring.
 #include <cutlass/arch/reg_reconfig.h>
 
-#include "hopper/conv.cuh"
+#include "hopper/compiled_epilogue.cuh"
+#include "hopper/conv_mainloop.cuh"
 #include "hopper/conv_producers.cuh"
+#include "hopper/fragments.cuh"
 
 constexpr int CONSUMER_WARPS = WARPGROUPS * WARPGROUP_WARPS;
 constexpr int CONSUMER_THREADS = CONSUMER_WARPS * WARP_THREADS;
-constexpr int SLAB = K_BLOCK_BYTES / sizeof(Element);
 constexpr int GROUPS = TILE_N / GROUP_N;
-constexpr int SLAB_GROUPS = SLAB / GROUP_N;
-constexpr int GROUP_STEPS = GROUP_N / MMA_K;
 constexpr int LAST_SLOTS = LAST_TILES > 0 ? LAST_TILES : 1;  // no array is empty
 
-// Several consumers need more registers than an even share, and take them from a whole warpgroup of producers.
+// Several consumers need more registers than an even share, and take them from a whole warpgroup of
+// producers.
 constexpr bool BORROWS_REGISTERS = WARPGROUPS > 1;
 constexpr int PRODUCER_REGISTERS = WARPGROUPS == 2 ? 40 : 32;
 constexpr int CONSUMER_REGISTERS = WARPGROUPS == 2 ? 232 : 160;
 
-static_assert(!IS_FLOAT, "results are packed as 16-bit operands");
 static_assert(TILE_M == WARPGROUPS * WGMMA_M && TILE_N % SLAB == 0, "a slab's weights are one stage");
 
-// A thread's chunks of COUNT groups of channels: the upper row's, then the lower row's.
-template <int COUNT>
-using Chunks = float[2 * COUNT][VECTOR];
-
-// The same in 16 bits, as wgmma's first operand. The weights' columns are in the order that this gives.
-template <int COUNT>
-struct Fragments {
-  uint32_t steps[COUNT * GROUP_STEPS][FRAGMENT];
-
-  INLINE void pack_from(const Chunks<COUNT>& values) {
-    UNROLL for (int chunk = 0; chunk < 2 * COUNT; ++chunk) {
-      UNROLL for (int word = 0; word < VECTOR / 2; ++word) {
-        steps[chunk % COUNT * GROUP_STEPS + word / 2][word % 2 * 2 + chunk / COUNT] =
-            pack_pair(values[chunk][2 * word], values[chunk][2 * word + 1]);
-      }
-    }
-  }
-
-  // Starts sums += this @ weights, whose K blocks are N rows each.
-  template <int N>
-  INLINE void multiply(float (*sums)[VECTOR], uint64_t weights) const {
-    UNROLL for (int step = 0; step < COUNT * GROUP_STEPS; ++step) {
-      const int offset = step / K_BLOCK_STEPS * N * K_BLOCK_BYTES + step % K_BLOCK_STEPS * STEP_BYTES;
-      const uint32_t* words = steps[step];
-      wgmma<N>(sums, ACCUMULATE, words[0], words[1], words[2], words[3], advanced(weights, units(offset)));
-    }
-  }
-};
+using FirstSteps = STEPS;
+using WideSteps = WIDE_STEPS;
 
 // The pixels of a thread's two rows of a tile, or -1.
 struct Pixels {
@@ -64,8 +38,23 @@ struct Pixels {
     }
   }
 
+  // Their places in a result that holds only some pixels.
+  INLINE Pixels subsampled(const Subsampling& kept) const {
+    Pixels places;
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const auto [line, x] = divmod(max(of[half], 0), kept.size[1]);
+      const auto [image, y] = divmod(line, kept.size[0]);
+      const auto [down, rows_past] = divmod(y, kept.stride[0]);
+      const auto [across, columns_past] = divmod(x, kept.stride[1]);
+      const bool is_kept = of[half] >= 0 && rows_past == 0 && columns_past == 0;
+      places.of[half] = is_kept ? (image * kept.out_size[0] + down) * kept.out_size[1] + across : -1;
+    }
+    return places;
+  }
+
   template <int COUNT>
-  INLINE void store_chunks(const Chunks<COUNT>& values, void* output, int pitch, int first, int channels) const {
+  INLINE void store_chunks(const Chunks<COUNT>& values, void* output, int pitch, int first,
+                           int channels) const {
     UNROLL for (int chunk = 0; chunk < 2 * COUNT; ++chunk) {
       const int pixel = of[chunk / COUNT];
       const int channel = first + chunk_column(chunk % COUNT);
@@ -80,8 +69,8 @@ INLINE void load_bias(Chunks<COUNT>& values, const float* bias) {
     load_floats(bias + chunk_column(chunk % COUNT), values[chunk]);
 }
 
-// The wide convolution's residual, which each thread fetches for itself, RESIDUAL_SLABS slabs ahead and across
-// tiles.
+// The wide convolution's residual, which each thread fetches for itself, RESIDUAL_SLABS slabs ahead and
+// across tiles.
 struct ResidualQueue {
   Pixels pixels;
   int work = blockIdx.z;
@@ -116,92 +105,54 @@ struct ResidualQueue {
 
 struct Consumer {
   const Arguments& args;
-  const int warpgroup;
-  const uint64_t ring = make_descriptor(shared + args.b_offset);
-  PipelineState a_state;
-  PipelineState b_state;
+  Mainloop mainloop;
   int b_released = 0;  // the next stage to release
   ResidualQueue residuals;
   Pixels pixels;
+  Pixels wide_pixels;
 
-  INLINE float* later_bias() const { return shared_at<float>(args.later_bias_offset); }  // the wide one's first
+  INLINE float* later_bias() const {
+    return shared_at<float>(args.later_bias_offset);
+  }  // the wide one's first
 
   INLINE uint64_t next_weights() {
-    control_of(args).pipelines.consumer_wait(WEIGHTS, b_state, args.weights_resident);
-    const uint64_t weights = advanced(ring, b_state.stage * units(B_BYTES));
-    b_state.advance(args.b_stages);
+    mainloop.pipelines.consumer_wait(WEIGHTS, mainloop.b_state);
+    const uint64_t weights = advanced(mainloop.b_start, mainloop.b_state.stage * units(B_BYTES));
+    mainloop.b_state.advance(args.b_stages, mainloop.b_laps);
     return weights;
   }
 
   INLINE void release_weights(int count) {
     UNROLL for (int i = 0; i < count; ++i) {
-      if (lane_index() == 0 && !args.weights_resident)
-        control_of(args).pipelines.consumer_release(WEIGHTS, b_released);
+      if (lane_index() == 0) mainloop.pipelines.consumer_release(WEIGHTS, b_released);
       if (++b_released == args.b_stages) b_released = 0;
     }
   }
 
-  INLINE void convolve(Chunks<GROUPS>& sums) {
-    auto& pipelines = control_of(args).pipelines;
-    const int eight_rows = args.eight_row_pitch * args.row_bytes;
-    const uint64_t a_start =
-        make_descriptor(shared + warpgroup * (WGMMA_M / SWIZZLE_ROWS) * eight_rows, args.row_bytes, eight_rows);
-    const uint32_t stage_units = warp_uniform(units(args.boxes_per_fetch * args.box_stride));
-    const int blocks = args.fetches * args.blocks_per_fetch;
-    int a_done = -1;  // the stage that is free once the multiplications in flight end
-    auto release = [&] {
-      if (lane_index() == 0 && a_done >= 0) pipelines.consumer_release(ACTIVATIONS, a_done);
-      release_weights(1);
-    };
-    fence_operands(sums);
-    ROLLED for (int done = 0, block = 0; done < blocks; ++done) {
-      const uint64_t weights = next_weights();
-      if (block == 0) pipelines.consumer_wait(ACTIVATIONS, a_state);
-      cute::warpgroup_arrive();
-      UNROLL for (int step = 0; step < K_BLOCK_STEPS; ++step) {
-        const int offset = a_state.stage * stage_units + args.step_offsets[K_BLOCK_STEPS * block + step];
-        wgmma<TILE_N>(sums, ACCUMULATE, advanced(a_start, offset), advanced(weights, units(STEP_BYTES) * step));
-      }
-      cute::warpgroup_commit_batch();
-      cute::warpgroup_wait<1>();
-      if (done > 0) release();
-      a_done = -1;
-      if (++block == args.blocks_per_fetch) {
-        block = 0;
-        a_done = a_state.stage;
-        a_state.advance(args.a_stages);
-      }
-    }
-    cute::warpgroup_wait<0>();
-    fence_operands(sums);
-    release();
-  }
-
   INLINE void make_narrow(Fragments<GROUPS>& narrow) {
     Packed<VECTOR> others[2 * GROUPS];
-    Epilogue steps = args.epilogue;
-    if (!KEEPS_FIRST) steps.combine = NO_RESIDUAL;
     UNROLL for (int chunk = 0; chunk < 2 * GROUPS; ++chunk) {
       const int pixel = pixels.of[chunk / GROUPS];
       const int channel = chunk_column(chunk % GROUPS);
-      const bool exists = steps.combine != NO_RESIDUAL && pixel >= 0 && channel < args.channels;
-      others[chunk] = exists ? load(residual_row(steps, pixel), channel) : Packed<VECTOR>{};
+      const bool exists = FirstSteps::HAS_RESIDUAL && pixel >= 0 && channel < args.channels;
+      others[chunk] = exists ? load(residual_row(args.epilogue, pixel), channel) : Packed<VECTOR>{};
     }
     Chunks<GROUPS> sums;
     load_bias<GROUPS>(sums, control_of(args).bias);
-    convolve(sums);
-    apply_epilogue(sums, steps, [&](int chunk) { return others[chunk]; });
+    mainloop.run(sums, sums, [] {});
+    b_released = mainloop.b_state.stage;
+    FirstSteps::apply(sums, args.epilogue, {}, [&](int chunk) { return others[chunk]; });
     narrow.pack_from(sums);
     if (KEEPS_FIRST) pixels.store_chunks<GROUPS>(sums, args.output, args.output_pitch, 0, args.channels);
   }
 
   INLINE void finish_slab(Chunks<SLAB_GROUPS>& values, Fragments<SLAB_GROUPS>& packed, int slab) {
-    Epilogue steps = args.wide.epilogue;
-    if (RESIDUAL_SLABS == 0) steps.combine = NO_RESIDUAL;
     if (RESIDUAL_SLABS > 0) wait_for_copies<(RESIDUAL_SLABS > 0 ? RESIDUAL_SLABS - 1 : 0)>();
-    apply_epilogue(values, steps, [&](int chunk) { return *residuals.front(args, chunk); });
+    WideSteps::apply(values, args.wide.epilogue, {},
+                     [&](int chunk) { return *residuals.front(args, chunk); });
     packed.pack_from(values);
-    pixels.store_chunks<SLAB_GROUPS>(values, args.wide.output, args.wide.pitch, slab * SLAB, args.wide.channels);
+    wide_pixels.store_chunks<SLAB_GROUPS>(values, args.wide.output, args.wide.pitch, slab * SLAB,
+                                          args.wide.channels);
   }
 
   // Starts the last convolution's products with a slab.
@@ -263,22 +214,25 @@ struct Consumer {
     fence_last(sums, packed);
     release_weights(LAST_TILES);
     UNROLL for (int tile = 0; tile < LAST_TILES; ++tile) {
-      activate(sums[tile], args.last.epilogue.activation, args.last.epilogue.slope);
-      pixels.store_chunks<GROUPS>(sums[tile], args.last.output, args.last.pitch, tile * TILE_N, args.last.channels);
+      activate(sums[tile], LAST_ACTIVATION, args.last.epilogue.slope);
+      pixels.store_chunks<GROUPS>(sums[tile], args.last.output, args.last.pitch, tile * TILE_N,
+                                  args.last.channels);
     }
   }
 
   INLINE void run() {
     const int wide = args.slabs * SLAB;
-    for (int i = threadIdx.x; i < TILE_N; i += CONSUMER_THREADS) control_of(args).bias[i] = args.epilogue.bias[i];
+    for (int i = threadIdx.x; i < TILE_N; i += CONSUMER_THREADS)
+      control_of(args).bias[i] = args.epilogue.bias[i];
     for (int i = threadIdx.x; i < wide + LAST_TILES * TILE_N; i += CONSUMER_THREADS)
       later_bias()[i] = i < wide ? args.wide.epilogue.bias[i] : args.last.epilogue.bias[i - wide];
     cutlass::arch::NamedBarrier::sync(CONSUMER_THREADS, 0);
-    wait_and_launch_dependents();
+    if (RESIDUAL_SLABS > 0 || FirstSteps::HAS_RESIDUAL) grid_dependency_wait();
     ROLLED for (int i = 0; i < RESIDUAL_SLABS; ++i)
       residuals.fetch(args);
     ROLLED for (int work = blockIdx.z; work < args.m_tiles; work += gridDim.z) {
       pixels.locate(args, work);
+      wide_pixels = SUBSAMPLES ? pixels.subsampled(args.wide_subsampling) : pixels;
       take_tile();
     }
   }
@@ -289,7 +243,7 @@ KERNEL(hopper_bottleneck, CONSUMER_THREADS + (BORROWS_REGISTERS ? WARPGROUP_THRE
   control_of(args).pipelines.initialize(args.input, max(args.a_stages, args.b_stages), CONSUMER_WARPS);
   if (warp < CONSUMER_WARPS) {
     if constexpr (BORROWS_REGISTERS) cutlass::arch::warpgroup_reg_alloc<CONSUMER_REGISTERS>();
-    Consumer{args, warp / WARPGROUP_WARPS}.run();
+    Consumer{args, {args, warp / WARPGROUP_WARPS}}.run();
   } else {
     if constexpr (BORROWS_REGISTERS) cutlass::arch::warpgroup_reg_dealloc<PRODUCER_REGISTERS>();
     if (warp == CONSUMER_WARPS + WEIGHTS && cute::elect_one_sync()) fetch_weights(args);

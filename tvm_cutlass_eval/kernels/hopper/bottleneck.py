@@ -1,6 +1,5 @@
 """A k x k convolution with one or two 1x1 convolutions after it (hopper/bottleneck.cu)."""
 
-import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -32,13 +31,14 @@ from tvm_cutlass_eval.kernels.hopper.layout import (
     stages,
 )
 from tvm_cutlass_eval.kernels.hopper.pair import LEAST_PAIRED_BYTES, LEAST_WIDENING
-from tvm_cutlass_eval.kernels.hopper.weights import as_stages, channel_order
+from tvm_cutlass_eval.kernels.hopper.weights import SLAB, as_stages, for_fragments
+from tvm_cutlass_eval.kernels.jit.headers import ACTIVATION_CODES
+from tvm_cutlass_eval.kernels.quantized import compiled_epilogue
 from tvm_cutlass_eval.plan.pairs import members
 from tvm_cutlass_eval.plan.plan import Launch
 from tvm_cutlass_eval.plan.workload import ALIGNMENT, Conv2d, Pair
 from tvm_cutlass_eval.target import Target
 
-SLAB = 64
 _MOST_NARROW, _MOST_WIDE, _MOST_LAST_TILES = 192, 1024, 2
 _RESIDUAL_SLABS = (2, 4)  # how far ahead to fetch
 _HELD_STAGES = 3  # of weights, beside the last convolution's: one in use, and two on their way
@@ -127,6 +127,7 @@ def _accepts(pair: Pair) -> bool:
         and first.out_channels <= _MOST_NARROW
         and wide.out_channels <= _MOST_WIDE
         and takes_last
+        and (last is not None or not pair.is_subsampled)
     )
 
 
@@ -188,7 +189,7 @@ def bind(pair: Pair, launch: Launch, kernel: Kernel, target: Target) -> tuple[Ke
     matrix = hopper_conv.weight_matrix(
         chain.first, opening["weight"], chain.tile_n, plan.fetches_per_tap, plan.steps_per_tap
     )
-    first_stages = as_stages(_whole_tile(matrix, chain.tile_n), chain.tile_n)[0]
+    first_stages = as_stages(padded(matrix, (chain.tile_n, matrix.shape[1])), chain.tile_n)[0]
     weights = np.concatenate([first_stages, _later_stages(chain, widening, closing)])
     arguments |= {
         "weights": {"data": constant(weights), "rows": chain.tile_n},
@@ -201,8 +202,16 @@ def bind(pair: Pair, launch: Launch, kernel: Kernel, target: Target) -> tuple[Ke
         del arguments["output"]
     if chain.last:
         arguments["last"] = _pointwise(chain.last, closing[0], chain.last_tiles * chain.tile_n)
+    if pair.is_subsampled:
+        kept, sizes = launch.outputs[1], {"size": chain.wide.out_size, "stride": pair.kept_stride}
+        arguments["wide"] |= {"output": Address.of(kept), "pitch": kept.pitch}
+        arguments["wide_subsampling"] = {**sizes, "out_size": pair.outputs[1].shape[1:3]}
     defines |= {
+        "SUBSAMPLES": pair.is_subsampled,
         "MIN_BLOCKS": blocks_per_sm(kernel["shared_kib"]),
+        "STEPS": compiled_epilogue(arguments["epilogue"], None),
+        "WIDE_STEPS": compiled_epilogue(arguments["wide"]["epilogue"], None),
+        "LAST_ACTIVATION": ACTIVATION_CODES[chain.last.epilogue.activation if chain.last else None],
         "KEEPS_FIRST": chain.keeps_first,
         "LAST_TILES": chain.last_tiles,
         "RESIDUAL_SLABS": kernel["residual_slabs"],
@@ -222,24 +231,12 @@ def _pointwise(conv: Conv2d, launch: Launch, padded_channels: int) -> dict[str, 
     }
 
 
-def _whole_tile(matrix: np.ndarray, rows: int) -> np.ndarray:
-    return padded(matrix, (rows, round_up(matrix.shape[1], SLAB)))
-
-
 def _later_stages(chain: _Chain, widening: Launch, closing: list[Launch]) -> np.ndarray:
     """For each slab, its own weights and then the last convolution's."""
-
-    def matrix(launch: Launch, rows: int) -> np.ndarray:
-        """Its columns meet the channels in the order in which the registers hold them."""
-        weights = launch["weight"].constant()
-        whole = _whole_tile(weights.reshape(len(weights), math.prod(weights.shape[1:])), rows)
-        return whole[:, channel_order(whole.shape[1])]
-
-    parts = [as_stages(matrix(widening, chain.slabs * SLAB), SLAB).reshape(chain.slabs, 1, -1)]
-    parts += [
-        as_stages(matrix(each, chain.last_tiles * chain.tile_n), chain.tile_n).swapaxes(0, 1)
-        for each in closing
-    ]
+    wide = for_fragments(widening["weight"].constant(), chain.slabs * SLAB)
+    lasts = (for_fragments(each["weight"].constant(), chain.last_tiles * chain.tile_n) for each in closing)
+    parts = [as_stages(wide, SLAB).reshape(chain.slabs, 1, -1)]
+    parts += [as_stages(each, chain.tile_n).swapaxes(0, 1) for each in lasts]
     return np.concatenate(parts, axis=1).reshape(chain.later_blocks, -1)
 
 

@@ -30,6 +30,13 @@ struct Pointwise {
   int channels;
 };
 
+// Every `stride`-th pixel of an image, along each axis.
+struct Subsampling {
+  Divisor size[2];
+  Divisor stride[2];
+  int out_size[2];
+};
+
 struct Arguments {
   TensorMap input;
   PackedWeights weights;
@@ -56,6 +63,7 @@ struct Arguments {
   int b_stages;
   int weights_resident;  // they all fit, so they are loaded once for all of the block's tiles
   int b_offset;
+  int parts_offset;  // of a split reduction's sums. At 0 they take the place of the rings
   int residual_offset;
   int control_offset;
 
@@ -82,6 +90,7 @@ struct Arguments {
   int step_offsets[128];  // where in a stage each step of the reduction starts, in a descriptor's units
   Slices slices;
   Conversions conversions;
+  Subsampling wide_subsampling;  // of bottleneck.cu
 };
 
 constexpr int MAX_STAGES = 32;

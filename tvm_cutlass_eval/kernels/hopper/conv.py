@@ -124,7 +124,15 @@ _FROM_COVER = (
     "fetch", "m_tiles", "fetches", "blocks_per_fetch", "boxes_per_fetch", "box_stride",
     "eight_row_pitch", "row_bytes",
 )  # fmt: skip
-_FROM_STAGES = ("a_stages", "b_stages", "weights_resident", "b_offset", "residual_offset", "control_offset")
+_FROM_STAGES = (
+    "a_stages",
+    "b_stages",
+    "weights_resident",
+    "b_offset",
+    "parts_offset",
+    "residual_offset",
+    "control_offset",
+)
 
 
 def _slice_arguments(conv: Conv2d) -> dict[str, Any]:

@@ -31,7 +31,7 @@ INLINE void fetch_activations(const Arguments& args) {
     int tap = first_tap;
     int tap_x = first_tap_x;
     int tap_y = first_tap_y;
-    if (work == blockIdx.z) grid_dependency_wait();
+    if (work == blockIdx.z) wait_and_launch_dependents();
     ROLLED for (int left = fetch_count(args); left > 0; state.advance(args.a_stages)) {
       char* stage = shared + state.stage * args.boxes_per_fetch * args.box_stride;
       pipelines.producer_acquire(ACTIVATIONS, state);

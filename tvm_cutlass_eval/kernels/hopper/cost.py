@@ -30,7 +30,14 @@ _HELD_STAGES = 0.5  # a stage stays taken until the next one has begun
 _PILE_UP_SHARE = 0.1  # of the time, lost when blocks that could each have an SM share one
 _UNHIDDEN_SHARE = 0.22  # of the lesser bound, latency or throughput, that the greater does not hide
 # A cluster must lie within one GPC, so one of more than two blocks leaves about one SM in 11 unused.
-_SMALL_CLUSTER, _SMS_TO_ONE_UNUSED = 2, 11
+_SMALL_CLUSTER, _SMS_TO_ONE_UNUSED, _GPC_SMS = 2, 11, 16
+
+
+def usable_sms(cluster: int, target: Target) -> int:
+    if cluster <= _SMALL_CLUSTER:
+        return target.sm_count
+    in_whole_clusters = max(1, target.sm_count // _GPC_SMS) * (_GPC_SMS - _GPC_SMS % cluster)
+    return min(in_whole_clusters, target.sm_count - ceil_div(target.sm_count, _SMS_TO_ONE_UNUSED))
 
 
 def cycles(conv: Conv2d, kernel: Kernel, plan: Cover, layout: Stages, target: Target) -> float:
@@ -39,8 +46,7 @@ def cycles(conv: Conv2d, kernel: Kernel, plan: Cover, layout: Stages, target: Ta
     split, n_tiles, sharers = layout.grid
     fetches, block_tiles = ceil_div(plan.fetches, split), ceil_div(plan.m_tiles, sharers)
     k_blocks = fetches * plan.blocks_per_fetch
-    unused_sms = ceil_div(target.sm_count, _SMS_TO_ONE_UNUSED) if split > _SMALL_CLUSTER else 0
-    sm_blocks = ceil_div(split * n_tiles * sharers, target.sm_count - unused_sms)
+    sm_blocks = ceil_div(split * n_tiles * sharers, usable_sms(split, target))
     sm_tiles = sm_blocks if split > 1 else max(block_tiles, ceil_div(plan.m_tiles * n_tiles, target.sm_count))
 
     # For one tile. A narrow tile is bound by shared memory, and not by the tensor cores.

@@ -231,7 +231,9 @@ struct Consumer {
                                                    sharers == 1 ? blockIdx.x : lane_index() % 2);
     return lane_index() < 4 && lane_index() % 2 < sharers ? barriers : 0;
   }
-  INLINE void release(int stage) const { arrive_in_cluster(released + stage * sizeof(uint64_t), released); }
+  INLINE void release(int stage) const {
+    arrive_in_cluster(released + stage * sizeof(uint64_t), stage >= 0 ? released : 0);
+  }
 
   template <class Word>
   INLINE void mainloop(Word (&values)[CHUNKS][VECTOR], int blocks, bool hands_over) {
@@ -239,22 +241,30 @@ struct Consumer {
     const uint64_t b_start = make_descriptor(shared + B_OFFSET);
     int done = -1;  // the stage that is free once the multiplications in flight end
     fence_operands(values);
-    ROLLED for (int left = blocks; left > 0; --left, state.advance(STAGES)) {
-      pipelines().consumer_wait(WEIGHTS, state);
-      pipelines().consumer_wait(ACTIVATIONS, state);
+    bool has_arrived = false;
+    ROLLED for (int left = blocks; left > 0; --left) {
+      if (!has_arrived) {
+        pipelines().consumer_wait(WEIGHTS, state);
+        pipelines().consumer_wait(ACTIVATIONS, state);
+      }
+      const int stage = state.stage;
       cute::warpgroup_arrive();
       UNROLL for (int step = 0; step < K_BLOCK_STEPS; ++step) {
-        const uint64_t b = advanced(b_start, state.stage * units(B_BYTES) + units(step * STEP_BYTES));
+        const uint64_t b = advanced(b_start, stage * units(B_BYTES) + units(step * STEP_BYTES));
         UNROLL for (int mma = 0; mma < MMAS; ++mma) {
           const int a_offset = units(mma * WGMMA_M * K_BLOCK_BYTES + step * STEP_BYTES);
           wgmma<TILE_N, gmma::Major::K, Input>(values + 2 * mma * ROW_CHUNKS, ACCUMULATE,
-                                               advanced(a_start, state.stage * units(A_BYTES) + a_offset), b);
+                                               advanced(a_start, stage * units(A_BYTES) + a_offset), b);
         }
+        if (step == 0) state.advance(STAGES);
+        // As in conv_mainloop.cuh, the next block's barriers are read while these products run.
+        if (step == 1)
+          has_arrived = pipelines().is_full(WEIGHTS, state) & pipelines().is_full(ACTIVATIONS, state);
       }
       cute::warpgroup_commit_batch();
       cute::warpgroup_wait<1>();
-      if (done >= 0) release(done);
-      done = state.stage;
+      release(done);
+      done = stage;
     }
     if (hands_over) NamedBarrier::arrive(CONSUMER_THREADS, MMA_ORDER + (id ^ 1));
     cute::warpgroup_wait<0>();
@@ -376,10 +386,7 @@ KERNEL(hopper_gemm, CONSUMER_THREADS + WARPGROUP_THREADS, 1) {
   if (RUN_TIME_WEIGHTS && warp == 0 && cute::elect_one_sync()) prefetch_tensor_map(args.weight_map);
   const int sharers[] = {sharers_of(ACTIVATIONS), sharers_of(WEIGHTS)};
   pipelines().initialize(args.input, STAGES, TILE_WARPGROUPS * WARPGROUP_WARPS, sharers);
-  if (gridDim.x > 1) {
-    cute::cluster_arrive_relaxed();
-    cute::cluster_wait();
-  }
+  if (gridDim.x > 1) sync_cluster();
   if (warp < CONSUMER_WARPS) {
     cutlass::arch::warpgroup_reg_alloc<CONSUMER_REGISTERS>();
     Consumer{args, warp / WARPGROUP_WARPS}.run();

@@ -44,6 +44,8 @@ _LEAST_STAGES = 2  # a stage is released only after the next one has arrived
 # Enough stages of activations, where the rest of shared memory could keep the weights resident.
 _AMPLE_PATCH_STAGES, _AMPLE_SHORT_STAGES, _AMPLE_STAGES = 2, 3, 4
 _SHORT_FETCHES = 2
+# So few partial sums get room of their own, and are sent without waiting for the other blocks to finish.
+_FEW_PARTS = 4096
 
 
 class Fetch(IntEnum):
@@ -85,6 +87,7 @@ class Stages:
     b_stages: int
     weights_resident: bool
     b_offset: int
+    parts_offset: int
     residual_offset: int
     control_offset: int
     shared_bytes: int
@@ -244,7 +247,9 @@ def stages(
 
     residual_bytes = kernel["teams"] * tile_m * tile_n * _residual_bytes(conv, block_tiles > kernel["teams"])
     residual_bytes += later_bytes
-    fixed_bytes = residual_bytes + control_bytes(conv, tile_n)
+    partial_sums = round_up(FLOAT_BYTES * tile_m * tile_n, split * KIB) if split > 1 else 0
+    own_parts = partial_sums if tile_m * tile_n <= _FEW_PARTS else 0
+    fixed_bytes = own_parts + residual_bytes + control_bytes(conv, tile_n)
     room = kernel["shared_kib"] * KIB - fixed_bytes
     a_bytes, b_bytes = plan.stage_bytes, tile_n * K_BLOCK_BYTES
     blocks = fetches * plan.blocks_per_fetch + later_blocks
@@ -260,15 +265,13 @@ def stages(
         if a_stages < min(useful_a, _LEAST_STAGES) or b_stages < _LEAST_STAGES:
             return None
     b_offset = a_stages * a_bytes
-    partial_sums = round_up(FLOAT_BYTES * tile_m * tile_n, split * KIB) if split > 1 else 0
-    rings = max(b_offset + max(b_stages * b_bytes, round_up(plan.overhang, KIB)), partial_sums)
+    rings = max(b_offset + max(b_stages * b_bytes, round_up(plan.overhang, KIB)), partial_sums - own_parts)
     if rings > room:
         return None
     grid = (split, n_tiles, sharers)
     shared_bytes = requested_bytes(rings + fixed_bytes, kernel["shared_kib"])
-    return Stages(
-        a_stages, b_stages, weights_resident, b_offset, rings, rings + residual_bytes, shared_bytes, grid
-    )
+    offsets = b_offset, rings if own_parts else 0, rings + own_parts, rings + own_parts + residual_bytes
+    return Stages(a_stages, b_stages, weights_resident, *offsets, shared_bytes, grid)
 
 
 def _residual_bytes(conv: Conv2d, takes_turns: bool) -> int:

@@ -60,9 +60,8 @@ class _Stages(NamedTuple):
 
 
 def _accepts(pair: Pair) -> bool:
-    if pair.dtype == "float32" or not all(
-        isinstance(each, Conv2d | Matmul) for each in (pair.first, pair.second)
-    ):
+    are_layers = all(isinstance(each, Conv2d | Matmul) for each in (pair.first, pair.second))
+    if pair.dtype == "float32" or pair.is_subsampled or not are_layers:
         return False
     first, second = _convs(pair)
     return (

@@ -15,6 +15,12 @@ INLINE T* shared_at(int offset) {
   return reinterpret_cast<T*>(shared + offset);
 }
 
+// The same object. The compiler would otherwise derive its address from a special register in every loop.
+template <class T>
+INLINE T& pinned(T& in_shared) {
+  return *static_cast<T*>(__cvta_shared_to_generic(warp_uniform(shared_address(&in_shared))));
+}
+
 // The driver's CUtensorMap.
 struct alignas(64) TensorMap {
   unsigned opaque[32];
@@ -32,10 +38,10 @@ struct PipelineState {
   int stage = 0;
   int phase = 0;
 
-  INLINE void advance(int stages) {
+  INLINE void advance(int stages, int laps = 1) {
     if (++stage == stages) {
       stage = 0;
-      phase ^= 1;
+      phase ^= laps;
     }
   }
   INLINE void skip(int count, int stages) {
@@ -68,6 +74,10 @@ struct Pipelines {
   // A resident stage is filled once and never released, so its barrier has only the first phase.
   INLINE void consumer_wait(int operand, const PipelineState& state, bool is_resident = false) {
     Barrier::wait(&full[operand][state.stage], is_resident ? 0 : state.phase);
+  }
+  // Whether that wait would end at once. If so, it is not needed.
+  INLINE bool is_full(int operand, const PipelineState& state) {
+    return Barrier::test_wait(&full[operand][state.stage], state.phase, true);
   }
   // One thread calls it for its whole warp.
   INLINE void consumer_release(int operand, int stage) { Barrier::arrive(&empty[operand][stage]); }

@@ -7,6 +7,7 @@ import numpy as np
 from tvm_cutlass_eval.kernels.binding import constant, padded, round_up
 from tvm_cutlass_eval.kernels.hardware import GROUP_N, K_BLOCK_BYTES, PIECE_BYTES, SWIZZLE_ROWS
 
+SLAB = 64  # as fragments.cuh has it
 _TF32_MASK, _TF32_HALF_UNIT = 0xFFFFE000, 0x1000
 _ROW_PIECES = K_BLOCK_BYTES // PIECE_BYTES
 
@@ -17,6 +18,13 @@ def channel_order(count: int, run: int = 1) -> np.ndarray:
     In a `run` of two groups b counts on through the second, and the channel is 16t + 2b + e.
     """
     return np.arange(count).reshape(-1, 4, 4 * run, 2).swapaxes(1, 2).reshape(-1)
+
+
+def for_fragments(weights: np.ndarray, rows: int) -> np.ndarray:
+    """As a padded matrix whose columns meet the channels in the order in which the registers hold them."""
+    matrix = weights.reshape(len(weights), -1)
+    columns = round_up(matrix.shape[1], SLAB)
+    return padded(matrix, (rows, columns))[:, channel_order(columns)]
 
 
 def packed_weights(matrix: np.ndarray, run: int = 1) -> dict[str, Any]:

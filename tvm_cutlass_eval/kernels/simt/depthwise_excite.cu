@@ -118,8 +118,7 @@ KERNEL(depthwise_excite, THREADS, MIN_BLOCKS) {
   }
   wait_for_copies<1>();
   __syncthreads();
-  cute::cluster_arrive_relaxed();
-  cute::cluster_wait();
+  sync_cluster();
   wait_and_launch_dependents();
 
   convolve_run(args, run);

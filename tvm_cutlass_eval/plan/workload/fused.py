@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tvm_cutlass_eval.plan.workload.base import Layout, Operand, Workload
+from tvm_cutlass_eval.plan.workload.base import Layout, Operand, Workload, variant
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +19,11 @@ class Pair(Workload):
     first: Workload
     second: Workload
     keeps_first: bool = False
+    kept_stride: tuple[int, int] = variant((1, 1))  # between the pixels that are kept, of an image
+
+    @property
+    def is_subsampled(self) -> bool:
+        return self.kept_stride != (1, 1)
 
     @property
     def members(self) -> tuple[Workload, ...]:
@@ -47,7 +52,11 @@ class Pair(Workload):
 
     @property
     def outputs(self) -> tuple[Operand, ...]:
-        return (*_of("second", self.second.outputs), *_of("first", self.first.outputs) * self.keeps_first)
+        kept, *others = _of("first", self.first.outputs)
+        if self.is_subsampled:
+            (batch, height, width, channels), (down, across) = kept.shape, self.kept_stride
+            kept = replace(kept, shape=(batch, -(-height // down), -(-width // across), channels))
+        return (*_of("second", self.second.outputs), *(kept, *others) * self.keeps_first)
 
     @property
     def epilogue_steps(self) -> tuple[str, ...]:
