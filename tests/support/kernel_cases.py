@@ -74,6 +74,12 @@ def back_to_back(rows, channels, first=FULL, second=BIASED, keeps_first=True, dt
     return w.Pair(first=opening, second=closing, keeps_first=keeps_first, dtype=dtype)
 
 
+def feed_forward(rows, channels, second=FULL, keeps_sum=False, dtype="float16", **norm):
+    layers = back_to_back(rows, channels, BIASED, second, keeps_first=False, dtype=dtype)
+    last = w.LayerNorm(rows=rows, channels=channels[2], epsilon=1e-5, dtype=dtype, **norm)
+    return w.Pair(first=layers, second=last, keeps_first=keeps_sum, dtype=dtype)
+
+
 def excited(size, channels, squeezed, **rest):
     first = depthwise(size, channels, batch=3, **({"epilogue": BIASED} | rest))
     pixels = first.out_size[0] * first.out_size[1]
@@ -122,6 +128,7 @@ def whole_stem(size, channels, kernel, window=(), epilogue=BIASED, **rest):
 EVERY_KERNEL = {
     "back to back": back_to_back(40_001, (64, 256, 61)),
     "wide back to back": back_to_back(20_001, (128, 512, 256)),
+    "feed-forward": feed_forward(777, (256, 1100, 248), w.Epilogue(("bias", "add"))),
     "excited": excited((13, 15), 1048, 43),
     "inverted block": inverted((13, 15), (72, 200), 43),
     "bottleneck": bottleneck((101, 123), (64, 64, 256, 61), batch=5),
@@ -182,12 +189,17 @@ OTHERS = {
     "fp32": conv((14, 14), (76, 100), dtype="float32"),
     "fp16 sums": conv((14, 14), (72, 100), accumulate="float16"),
     "perceptron": back_to_back(999, (90, 384, 96), BIASED, FULL, keeps_first=False, dtype="bfloat16"),
+    "feed-forward before an RMS norm": feed_forward(
+        4801, (180, 2048, 192), keeps_sum=True, dtype="bfloat16", centered=False
+    ),
+    "feed-forward of few rows": feed_forward(3, (24, 520, 40), w.Epilogue()),
     "excited, stride 2": excited((41, 37), 72, 24, stride=2, epilogue=w.Epilogue(), dtype="float32"),
     "inverted, stride 2": inverted((61, 47), (16, 70), stride=2, first=w.Epilogue(("relu",))),
     "inverted and dilated": inverted((19, 33), (40, 120), 30, kernel=5, dilation=2, dtype="bfloat16"),
     "deep inverted block": inverted((7, 6), (376, 1000), 300, epilogue=w.Epilogue()),
     "inverted, padded on two sides": inverted((10, 12), (24, 24), stride=2, padding=(0, 0, 1, 1)),
     "strided bottleneck": bottleneck((29, 31), (136, 120, 448, 250), stride=2),
+    "subsampled bottleneck": replace(bottleneck((31, 29), (40, 64, 128, 61)), kept_stride=(2, 3)),
     "kept before a 1x1": bottleneck((21, 19), (128, 128, 101), FULL, BIASED, "bfloat16"),
     "wide before a 1x1": bottleneck((21, 19), (48, 184, 43), dilation=2),
     "narrow stem": whole_stem((45, 51), (3, 21), 3, epilogue=w.Epilogue()),

@@ -14,6 +14,7 @@ from tvm_cutlass_eval.kernels.hopper import attention as hopper_attention
 from tvm_cutlass_eval.kernels.hopper import bottleneck as hopper_bottleneck
 from tvm_cutlass_eval.kernels.hopper import conv as hopper_conv
 from tvm_cutlass_eval.kernels.hopper import expansion as hopper_expansion
+from tvm_cutlass_eval.kernels.hopper import feed_forward as hopper_feed_forward
 from tvm_cutlass_eval.kernels.hopper import gemm as hopper_gemm
 from tvm_cutlass_eval.kernels.hopper import pair as hopper_pair
 from tvm_cutlass_eval.kernels.hopper import stem as hopper_stem
@@ -47,6 +48,7 @@ FAMILIES = (
     ampere_conv.FAMILY,
     hopper_attention.FAMILY,
     ampere_attention.FAMILY,
+    hopper_feed_forward.FAMILY,
     hopper_pair.FAMILY,
     hopper_bottleneck.FAMILY,
     hopper_stem.FAMILY,

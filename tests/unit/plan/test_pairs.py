@@ -151,3 +151,50 @@ def test_a_pair_waits_for_a_shortcut_that_is_computed_between_its_layers():
     )
     _, workloads = workloads_of(network, (1, 3, 520, 512))
     assert pair_members(workloads) == [["conv2d"] * 3, ["conv2d"] * 2]
+
+
+class Stages(nn.Module):
+    """The end of one stage of a ResNet, and the start of the next."""
+
+    def __init__(self, gives_both):
+        super().__init__()
+        self.first = nn.Sequential(nn.Conv2d(3, 64, 1), Bottleneck(64, 16))
+        self.second = Bottleneck(64, 32, 2, nn.Conv2d(64, 128, 1, 2))
+        self.gives_both = gives_both
+
+    def forward(self, x):
+        between = self.first(x)
+        return self.second(between).mean(1) + (between.mean() if self.gives_both else 0)
+
+
+@pytest.mark.parametrize(("is_read_whole", "kept"), [(False, (1, 193, 176, 64)), (True, (1, 385, 351, 64))])
+def test_only_the_pixels_that_a_strided_shortcut_reads_are_stored(is_read_whole, kept, tmp_path):
+    _, workloads = workloads_of(Stages(is_read_whole), (1, 3, 385, 351))
+    (pair,) = (each for each in workloads if isinstance(each, Pair) and len(each.members) == 3)
+    (shortcut,) = (
+        each for each in workloads if isinstance(each, Conv2d) and each.in_channels == 64 < each.out_channels
+    )
+    assert pair.outputs[1].shape == shortcut.inputs[0].shape == kept
+    record = TuningRecord("GPU", 90, 132, pair, Kernel.of("hopper_bottleneck", warpgroups=1), 1.0)
+    append(tmp_path / "log.jsonl", record)
+    assert read_log(tmp_path / "log.jsonl") == [record]
+
+
+@pytest.mark.parametrize(
+    ("width", "norm_first", "joined"),
+    [(64, False, [["matmul", "matmul", "layer_norm"]]), (64, True, [["matmul", "matmul"]]), (264, False, [])],
+)
+def test_a_narrow_feed_forward_block_is_one_launch_with_the_norm_after_it(width, norm_first, joined):
+    torch.manual_seed(0)
+    layer = nn.TransformerEncoderLayer(width, 1, 600, batch_first=True, norm_first=norm_first)
+    assert pair_members(workloads_of(layer, (2, 37, width))[1]) == joined
+
+
+@pytest.mark.parametrize(("channels", "pitch"), [(1056, 1088), (1024, 1024), (80, 80)])
+def test_wide_rows_between_two_layers_start_on_cache_lines(channels, pitch):
+    network = nn.Sequential(nn.Conv2d(8, channels, 3), nn.ReLU(), nn.Conv2d(channels, 8, 3))
+    imported, _ = workloads_of(network, (1, 8, 7, 9))
+    launches = compiler.plan(imported, H100).launches
+    assert {each["x"].pitch for each in launches if getattr(each.workload, "in_channels", 0) == channels} == {
+        pitch
+    }
