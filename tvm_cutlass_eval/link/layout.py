@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tvm_cutlass_eval.errors import BuildError
+from tvm_cutlass_eval.ir.sizes import smaller
 from tvm_cutlass_eval.kernels.call import Address, Call, HostCall
 from tvm_cutlass_eval.plan.plan import Buffer, Plan
 
@@ -24,11 +26,19 @@ class MemoryLayout:
         self.scratch_bytes = aligned(plan.arena_bytes)
         self._places = {buffer: (SCRATCH, offset) for buffer, offset in plan.offsets.items()}
         self._places |= {buffer: (FIRST_TENSOR + index, 0) for index, buffer in enumerate(self.tensors)}
-        for group in calls:
-            for call in group:
-                for address in addresses(call):
-                    if address.buffer not in self._places:
-                        self._add(address.buffer)
+        operands = {view.buffer for launch in plan.launches for view in (*launch.inputs, *launch.outputs)}
+        workspaces: dict[int, list[list[Buffer]]] = defaultdict(list)  # by lane and launch
+        for launch, group in zip(plan.launches, calls, strict=True):
+            own = []
+            for buffer in dict.fromkeys(address.buffer for call in group for address in addresses(call)):
+                if buffer.kind == "scratch" and buffer not in operands:
+                    own.append(buffer)
+                elif buffer not in self._places:
+                    self._add(buffer)
+            if own:
+                workspaces[launch.lane].append(own)
+        for of_lane in workspaces.values():
+            self._add_workspaces(of_lane)
 
     def place(self, address: Address) -> tuple[int, int]:
         """The region, and the offset in bytes."""
@@ -44,6 +54,16 @@ class MemoryLayout:
             self.scratch_bytes += aligned(buffer.nbytes)
         else:
             raise BuildError(f"a call uses an {buffer.kind} that is not one of the plan's")
+
+    def _add_workspaces(self, of_lane: Sequence[Sequence[Buffer]]) -> None:
+        """A workspace lasts for one launch. Those of a lane run in turn, so they share one room."""
+        start = self.scratch_bytes
+        for of_launch in of_lane:
+            end = start
+            for buffer in of_launch:
+                self._places[buffer] = (SCRATCH, end)
+                end += aligned(buffer.nbytes)
+            self.scratch_bytes = -smaller(-self.scratch_bytes, -end)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from tvm_cutlass_eval.backends.cudnn.recipes import Allocate, Product, expand
+from tvm_cutlass_eval.backends.cudnn.recipes import Product, expand
 from tvm_cutlass_eval.backends.cudnn.routines import library_for, versions
 from tvm_cutlass_eval.backends.cudnn.search import Site, choose
 from tvm_cutlass_eval.backends.cudnn.timing import Choice
@@ -39,7 +39,7 @@ def bind_plan(plan: Plan, settings: Settings, target: Target) -> BoundPlan:
     if refused:
         _log.warning("The libraries have no plan for %s, so our own kernels stand in.", ", ".join(refused))
 
-    calls = _library_calls(launches, choices, target)
+    calls = {at: _library_calls(launches[at], choice, target) for at, choice in choices.items()}
     ours = {at: launch for at, launch in launches.items() if at not in choices}
     selection = select_kernels(replace(plan, launches=tuple(ours.values())), target, settings)
     for (at, launch), kernel in zip(ours.items(), selection.kernels, strict=True):
@@ -67,36 +67,9 @@ CUDNN_GENERATOR = Generator(
 )
 
 
-class _LaneMemory:
-    """The launches of a lane run in turn, so they share its workspace and temporaries."""
-
-    def __init__(self) -> None:
-        self._buffers: dict[tuple[int, str, str], Buffer] = {}
-
-    def of_lane(self, lane: int) -> Allocate:
-        def allocate(purpose: str, dtype: str, elements: int) -> Buffer:
-            key = (lane, purpose, dtype)
-            if key not in self._buffers or self._buffers[key].elements < elements:
-                self._buffers[key] = Buffer("scratch", dtype, elements)
-            return self._buffers[key]
-
-        return allocate
-
-
-def _library_calls(
-    launches: Mapping[int, Launch], choices: Mapping[int, Choice], target: Target
-) -> dict[int, tuple[Call, ...]]:
-    memory = _LaneMemory()
-
-    def bind(launch: Launch, choice: Choice) -> tuple[Call, ...]:
-        allocate = memory.of_lane(launch.lane)
-        workspace = allocate("workspace", "uint8", max(1, choice.routine.workspace_bytes))
-        steps = expand(launch, choice.recipe, allocate)
-        return steps.calls(choice.routine.function_name(launch.lane), workspace, target)
-
-    for at, choice in choices.items():  # this round only grows the buffers to their final sizes
-        bind(launches[at], choice)
-    return {at: bind(launches[at], choice) for at, choice in choices.items()}
+def _library_calls(launch: Launch, choice: Choice, target: Target) -> tuple[Call, ...]:
+    workspace = Buffer("scratch", "uint8", max(1, choice.routine.workspace_bytes))
+    return expand(launch, choice.recipe).calls(choice.routine.function_name(launch.lane), workspace, target)
 
 
 def _routines(launches: Mapping[int, Launch], choices: Mapping[int, Choice]) -> list[dict[str, Any]]:

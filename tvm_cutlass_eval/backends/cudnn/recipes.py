@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from tvm_cutlass_eval.backends.cudnn import graph, matmul
@@ -18,12 +17,6 @@ from tvm_cutlass_eval.plan.workload import BatchMatmul, Conv2d, Copy, Elementwis
 from tvm_cutlass_eval.target import Target
 
 Product = Conv2d | Matmul | BatchMatmul
-# Gives scratch memory for a purpose: (purpose, dtype, elements).
-Allocate = Callable[[str, str, int], Buffer]
-
-
-def private_memory(purpose: str, dtype: str, elements: int) -> Buffer:
-    return Buffer("scratch", dtype, elements)
 
 
 @dataclass(frozen=True)
@@ -74,20 +67,20 @@ def recipes(launch: Launch) -> list[Recipe]:
     ]
 
 
-def expand(launch: Launch, recipe: Recipe, allocate: Allocate = private_memory) -> Steps:
+def expand(launch: Launch, recipe: Recipe) -> Steps:
     product = launch.workload
     assert isinstance(product, Product)
     if isinstance(product, BatchMatmul):
         return Steps((), replace(launch, workload=replace(product, accumulate=recipe.accumulate)), ())
 
-    def dense(purpose: str, shape: tuple[int, ...]) -> View:
-        return View.dense(allocate(purpose, product.dtype, math.prod(shape)), shape)
+    def dense(shape: tuple[int, ...]) -> View:
+        return View.dense(Buffer("scratch", product.dtype, math.prod(shape)), shape)
 
     (x, weight, *operands), (output,) = launch.inputs, launch.outputs
     width = _width(product)
     before, after = [], []
     if recipe.packed:
-        before.append(_move(x, x := dense("input", x.shape)))
+        before.append(_move(x, x := dense(x.shape)))
     if recipe.fused:
         y = _widened(output, width)
         if product.epilogue.has_bias:
@@ -95,10 +88,10 @@ def expand(launch: Launch, recipe: Recipe, allocate: Allocate = private_memory) 
         if product.epilogue.residual:
             operands[-1] = _widened(_rows(operands[-1]), width)
     else:
-        y = dense("result", (*output.shape[:-1], width))
+        y = dense((*output.shape[:-1], width))
         rows = _widened(y, output.shape[-1])
         if width != round_up(width):
-            padded_rows = _widened(dense("rows", (*y.shape[:-1], round_up(width))), width)
+            padded_rows = _widened(dense((*y.shape[:-1], round_up(width))), width)
             after.append(_move(y, rows := padded_rows))
         after.append(_elementwise(product.epilogue, rows, operands, output))
         operands = []

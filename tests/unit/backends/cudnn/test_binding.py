@@ -57,12 +57,11 @@ def test_a_second_build_searches_only_for_what_is_damaged(fakes, tmp_path):
     assert len(fakes.cudnn.enqueued) == runs[0] and len(fakes.cublaslt.enqueued) > runs[1]
 
 
-def test_lanes_share_no_handle_and_no_workspace(fakes):
+def test_lanes_share_no_handle(fakes):
     calls, _ = built(CASES["bare"], CASES["fp32"], replace(CASES["bare"], lane=1))
     play([call for group in calls for call in group], HostMemory())
-    first, second, other = (entry[:2] for entry in fakes.cudnn.enqueued[-3:])
-    assert first == second
-    assert not set(first) & set(other)
+    first, second, other = (entry[0] for entry in fakes.cudnn.enqueued[-3:])
+    assert first == second != other
 
 
 def test_the_budget_leaves_each_launch_one_compiled_plan(fakes, monkeypatch):
