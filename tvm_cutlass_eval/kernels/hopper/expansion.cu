@@ -251,8 +251,10 @@ KERNEL(hopper_expansion, COUNTED_THREADS, MIN_BLOCKS) {
   if (threadIdx.x == 0) {
     Barrier::init(filled, 1);
     cutlass::arch::fence_barrier_init();
-    Barrier::arrive_and_expect_tx(filled, WEIGHT_BYTES + TAP_BYTES);
-    cute::SM90_BULK_COPY_G2S::copy(of_run(args.weights, WEIGHT_BYTES), filled, shared, WEIGHT_BYTES);
+    // What a last run expands past the last channel is never read, so it needs no weights.
+    const int weight_bytes = min(RUN, args.conv.padded_channels - int(blockIdx.x) * RUN) * ROW_BYTES;
+    Barrier::arrive_and_expect_tx(filled, weight_bytes + TAP_BYTES);
+    cute::SM90_BULK_COPY_G2S::copy(of_run(args.weights, WEIGHT_BYTES), filled, shared, weight_bytes);
     cute::SM90_BULK_COPY_G2S::copy(of_run(args.taps, TAP_BYTES), filled, shared + args.taps_offset, TAP_BYTES);
     if (SQUEEZES && blockIdx.y + blockIdx.z == 0)
       cute::SM90_BULK_COPY_G2S::PREFETCH::copy(squeeze_weights, squeeze_bytes);

@@ -117,10 +117,9 @@ def _by_vector(rows: np.ndarray, channels: int, width: int) -> np.ndarray:
 
 
 def _weights(block: Block, expanding: Launch) -> Address:
-    rows = _by_vector(expanding["weight"].constant(), block.depthwise.out_channels, block.depth)
-    return constant(
-        swizzled(rows.reshape(-1, block.depth)[:, channel_order(block.depth)], np.arange(ALIGNMENT))
-    )
+    weights = expanding["weight"].constant()
+    rows = padded(weights.reshape(len(weights), -1), (round_up(block.depthwise.out_channels), block.depth))
+    return constant(swizzled(rows[:, channel_order(block.depth)], np.arange(ALIGNMENT)))
 
 
 def _taps(block: Block, expanding: Launch, convolving: Launch) -> Address:
