@@ -234,6 +234,18 @@ def c3(n, x, depth):
     return F.silu(n.conv(torch.cat([a, b], 1), 16))
 
 
+def c3_of_siblings(n, x, depth):
+    a = F.silu(n.conv(x, 16))
+    for _ in range(depth):
+        a = a + F.silu(n.conv(F.silu(n.conv(a, 16)), 16, 3))
+    return F.silu(n.conv(torch.cat([a, F.silu(n.conv(x, 16))], 1), 16))
+
+
+@case(IMAGE)
+def yolo_c3_of_siblings(n, x):
+    return pooled(c3_of_siblings(n, c3_of_siblings(n, F.silu(n.conv(x, 16, 3)), 1), 2))
+
+
 @case(IMAGE)
 def yolo_c3(n, x):
     return pooled(c3(n, c3(n, F.silu(n.conv(x, 16, 6, stride=2, padding=2)), 1), 2))

@@ -13,7 +13,8 @@ from tvm_cutlass_eval.passes.epilogues import ROW_ALIGNMENT, LayerTail, read_epi
 
 def merge_siblings(graph: Graph) -> None:
     families: dict[Hashable, list[LayerTail]] = defaultdict(list)
-    for member in read_epilogues(graph).values():
+    tails = read_epilogues(graph)
+    for member in tails.values():
         # A residual fuses only into a layer of its own, and an output that is a slice must be copied. So
         # must one that is quantised.
         if (
@@ -22,7 +23,7 @@ def merge_siblings(graph: Graph) -> None:
             and member.layer.attrs.get("groups", 1) == 1
         ):
             families[_likeness(member)].append(member)
-    arranged = [_arrange(family) for family in families.values()]
+    arranged = [_arrange(family, list(tails)) for family in families.values()]
     family_of = {member.result: family for family in arranged if len(family) > 1 for member in family}
     slices: dict[Node, Node] = {}
 
@@ -43,7 +44,7 @@ def _likeness(member: LayerTail) -> Hashable:
     return x, member.layer.op, geometry, attrs, activation and (activation.op, *activation.attrs.values())
 
 
-def _arrange(family: Sequence[LayerTail]) -> list[LayerTail]:
+def _arrange(family: Sequence[LayerTail], layers: Sequence[Node]) -> list[LayerTail]:
     """A member that ends a concat goes first, and one that starts a concat last.
 
     One buffer can then hold both the merged result and the concat, overlapping. Any other member of a concat
@@ -58,7 +59,20 @@ def _arrange(family: Sequence[LayerTail]) -> list[LayerTail]:
             first.append(member)
         elif concats[0].args[0] is member.result:
             last.append(member)
+    if first and len(free) == 1 and _makes_room(free[0].result, first[0].result, layers):
+        return free + first[:1]
     return first[:1] + free + ([] if first else last[:1])
+
+
+def _makes_room(other: Node, ending: Node, layers: Sequence[Node]) -> bool:
+    """Whether the part before `ending` in its concat can take the place of `other`, which is dead by then."""
+    start, *rest = next(user for user in ending.users if user.op == "concat").args
+    writer = max((layer.index for layer in layers if layer.index <= start.index), default=0)
+    return (
+        rest == [ending]
+        and start.shape == other.shape
+        and all(user.index < writer and user.op in ("nn.conv2d", "matmul", "add") for user in other.users)
+    )
 
 
 def _merged(family: Sequence[LayerTail], x: Node) -> dict[Node, Node]:

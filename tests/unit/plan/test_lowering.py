@@ -127,6 +127,7 @@ def test_launches(name):
         ("resnet_block", 0),
         ("dense_block", 0),
         ("yolo_c3", 0),
+        ("yolo_c3_of_siblings", 0),
         ("slices_in_other_orders", 0),
         ("box_decode", 0),
         ("value_in_two_concats", 1),
@@ -135,6 +136,11 @@ def test_launches(name):
 )
 def test_copies(name, count, fusion):
     assert copies(name, fusion) == count
+
+
+def test_a_concat_lies_over_a_sibling_that_is_dead_by_then():
+    merged = [each for each in launches("yolo_c3_of_siblings") if each.outputs[0].shape[-1] == 32]
+    assert [each.outputs[0].pitch for each in merged] == [48, 32]
 
 
 def test_the_add_of_two_convolutions_goes_to_the_later():
