@@ -6,10 +6,14 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tvm_cutlass_eval.torch_flags import cudnn_flags, tf32
+
+# cuDNN's reads a mask that is broadcast over the keys at a misaligned address, which ends the CUDA context.
+_SAFE_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def cast(tensors: Sequence[torch.Tensor], device: str, dtype: torch.dtype) -> tuple[torch.Tensor, ...]:
@@ -29,7 +33,12 @@ def untuned() -> Iterator[None]:
     PyTorch keeps the first plan that it finds for a conv. It files deterministic ones apart, so a plan
     guessed here never stands in for the one that a peer would have measured.
     """
-    with torch.no_grad(), cudnn_flags(benchmark=False, deterministic=True), tf32(True):
+    with (
+        torch.no_grad(),
+        cudnn_flags(benchmark=False, deterministic=True),
+        tf32(True),
+        sdpa_kernel(_SAFE_ATTENTION),
+    ):
         yield
 
 

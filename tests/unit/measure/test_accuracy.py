@@ -150,3 +150,12 @@ def test_relative_error_at_the_edges():
     assert relative_error(zeros, masked) == relative_error(zeros + 1, zeros) == math.inf
     assert relative_error(zeros, zeros) == 0
     assert relative_error(torch.tensor([6e4, 6e4]).half(), torch.tensor([-6e4, -6e4])) == pytest.approx(2)
+
+
+def test_the_run_in_16_bits_keeps_away_from_cudnn_s_attention():
+    class Asks(nn.Module):
+        def forward(self, x):
+            return torch.tensor(torch.backends.cuda.cudnn_sdp_enabled())
+
+    ((allowed,),) = outputs_in_dtype(Asks(), [[torch.ones(1)]], "cpu", torch.half)
+    assert not allowed and torch.backends.cuda.cudnn_sdp_enabled()
