@@ -192,6 +192,9 @@ OTHERS = {
     "feed-forward before an RMS norm": feed_forward(
         4801, (180, 2048, 192), keeps_sum=True, dtype="bfloat16", centered=False
     ),
+    "feed-forward of convs": chained(
+        conv((9, 13), (72, 530), kernel=1, epilogue=BIASED), conv((9, 13), (530, 72), kernel=1)
+    ),
     "feed-forward of few rows": feed_forward(3, (24, 520, 40), w.Epilogue()),
     "excited, stride 2": excited((41, 37), 72, 24, stride=2, epilogue=w.Epilogue(), dtype="float32"),
     "inverted, stride 2": inverted((61, 47), (16, 70), stride=2, first=w.Epilogue(("relu",))),

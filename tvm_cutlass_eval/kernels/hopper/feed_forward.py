@@ -6,6 +6,7 @@ import numpy as np
 
 from tvm_cutlass_eval.ir.dtypes import HALVES
 from tvm_cutlass_eval.kernels.binding import (
+    as_matmul,
     bias_or_zeros,
     ceil_div,
     constant,
@@ -56,7 +57,7 @@ class _Block(NamedTuple):
 
     @staticmethod
     def of(pair: Pair) -> "_Block":
-        first, second, *norms = pair.members
+        first, second, *norms = map(as_matmul, pair.members)
         assert isinstance(first, Matmul) and isinstance(second, Matmul)
         return _Block(first, second, next((each for each in norms if isinstance(each, LayerNorm)), None))
 
@@ -89,7 +90,7 @@ class _Block(NamedTuple):
 
 
 def _accepts(pair: Pair) -> bool:
-    first, second, *norms = pair.members
+    first, second, *norms = map(as_matmul, pair.members)
     if not (isinstance(first, Matmul) and isinstance(second, Matmul)) or len(norms) > 1:
         return False
     layers = pair.first if norms else pair
@@ -139,8 +140,9 @@ def bind(pair: Pair, launch: Launch, kernel: Kernel, target: Target) -> tuple[Ke
     block, (opening, closing, *norming) = _Block.of(pair), members(launch)
     (first, second, norm), warpgroups, split = block, kernel["warpgroups"], kernel["split"]
     x, tile_m, wide = opening["x"], WGMMA_M * warpgroups, block.slabs * SLAB
-    w1 = as_stages(padded(opening["weight"].constant(), (wide, block.k_blocks * SLAB)), SLAB)
-    w2 = as_stages(for_fragments(closing["weight"].constant(), block.tile_n), block.tile_n)[0]
+    w1 = padded(opening["weight"].constant().reshape(first.n, first.k), (wide, block.k_blocks * SLAB))
+    w2 = for_fragments(closing["weight"].constant().reshape(second.n, second.k), block.tile_n)
+    w1, w2 = as_stages(w1, SLAB), as_stages(w2, block.tile_n)[0]
     pitch = x.pitch * K_BLOCK_BYTES // SLAB
     arguments: dict[str, Any] = {
         "input": TensorMap(
