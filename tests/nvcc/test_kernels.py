@@ -4,16 +4,22 @@ from dataclasses import replace
 
 import pytest
 
+from tests.support import eight_bit_cases
 from tests.support.eight_bit_graphs import quantized_model
-from tests.support.kernel_cases import OTHERS, broadcast_attention
+from tests.support.kernel_cases import BIASED, OTHERS, broadcast_attention, conv
 from tvm_cutlass_eval import compiler
 from tvm_cutlass_eval.errors import BuildError
 from tvm_cutlass_eval.kernels import catalogue
-from tvm_cutlass_eval.kernels.jit.cache import compile_all
-from tvm_cutlass_eval.kernels.jit.nvcc import LAYOUT_MACRO
+from tvm_cutlass_eval.kernels.jit.cache import _sources, compile_all
+from tvm_cutlass_eval.kernels.jit.nvcc import LAYOUT_MACRO, flags, run_nvcc
 from tvm_cutlass_eval.settings import Settings
 from tvm_cutlass_eval.target import resolve_target
 from tvm_cutlass_eval.tuning.examples import example_launch
+
+LAYERS = {
+    "hopper": conv((28, 28), (128, 128), epilogue=BIASED),
+    "hopper_gemm": conv((64, 64), (2048, 2048), kernel=1, epilogue=BIASED),
+}
 
 
 @pytest.mark.parametrize(("arch", "attention"), [("sm_90a", "hopper_attention"), ("sm_86", "attention")])
@@ -35,6 +41,18 @@ def test_the_kernels_of_several_layers_compile(name):
     calls = catalogue.bind(launch, catalogue.candidates(launch, target)[0], target)
     cubins = compile_all(call.binary for call in calls)
     assert all(call.entry.encode() in cubins[call.binary].read_bytes() for call in calls)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "int8", "float8_e4m3fn"])
+@pytest.mark.parametrize("name", LAYERS)
+def test_no_array_of_sums_lies_in_local_memory(name, dtype):
+    """The results would still be right, at a tenth of the speed."""
+    target, launch = resolve_target("sm_90a"), eight_bit_cases.launch(LAYERS[name], dtype, "float16")
+    kernel = next(each for each in catalogue.candidates(launch, target) if each.family == name)
+    (binary,) = catalogue.binaries(launch, kernel, target)
+    options = ["-ptx" if each == "-cubin" else each for each in flags(binary)]
+    ptx = run_nvcc(_sources(binary), options)
+    assert b"wgmma.mma_async" in ptx and b"ld.local" not in ptx
 
 
 def test_the_compiler_refuses_a_field_that_the_packer_misplaces():

@@ -95,8 +95,10 @@ struct Consumer {
       UNROLL for (int i = 0; i < VECTOR && IS_FP8<Input>; ++i)
         values[chunk][i] = 0.f;
     }
-    Sum sums[CHUNKS][VECTOR] = {};
-    if (IS_QUANTIZED) fence_operands(sums);  // so that they are cleared before the wait
+    // Each is cleared before the wait, and by itself: nvcc's memset would move them all to local memory.
+    Sum sums[CHUNKS][VECTOR];
+    UNROLL for (int i = 0; i < CHUNKS * VECTOR && IS_QUANTIZED; ++i)
+      cute::warpgroup_fence_operand(sums[i / VECTOR][i % VECTOR] = 0);
     if (PING_PONG && work != blockIdx.z) NamedBarrier::sync(CONSUMER_THREADS, MMA_ORDER + id);
     auto hand_over = [&] {
       if (PING_PONG && work + gridDim.z < args.m_tiles)
