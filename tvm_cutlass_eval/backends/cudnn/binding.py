@@ -16,7 +16,7 @@ from tvm_cutlass_eval.byoc.codegen import BoundPlan, Generator
 from tvm_cutlass_eval.errors import BuildError
 from tvm_cutlass_eval.kernels import catalogue
 from tvm_cutlass_eval.kernels.call import Call
-from tvm_cutlass_eval.plan.plan import Buffer, Launch, Plan
+from tvm_cutlass_eval.plan.plan import Launch, Plan
 from tvm_cutlass_eval.records.details import BuildDetails
 from tvm_cutlass_eval.settings import Settings
 from tvm_cutlass_eval.target import Target, local_gpu
@@ -68,8 +68,8 @@ CUDNN_GENERATOR = Generator(
 
 
 def _library_calls(launch: Launch, choice: Choice, target: Target) -> tuple[Call, ...]:
-    workspace = Buffer("scratch", "uint8", max(1, choice.routine.workspace_bytes))
-    return expand(launch, choice.recipe).calls(choice.routine.function_name(launch.lane), workspace, target)
+    steps, routine = expand(launch, choice.recipe), choice.routine
+    return steps.calls(routine.function_name(launch.lane), routine.workspace_bytes, target)
 
 
 def _routines(launches: Mapping[int, Launch], choices: Mapping[int, Choice]) -> list[dict[str, Any]]:

@@ -36,7 +36,8 @@ class Steps:
     def problem(self) -> Problem:
         return Problem.of(self.library)
 
-    def calls(self, function: str, workspace: Buffer, target: Target) -> tuple[Call, ...]:
+    def calls(self, function: str, workspace_bytes: int, target: Target) -> tuple[Call, ...]:
+        workspace = Buffer("scratch", "uint8", max(1, workspace_bytes))
         operands = map(Address.of, (*self.library.inputs, *self.library.outputs))
         host = HostCall(function, (Address(workspace), *operands))
         return (*own_calls(self.before, target), host, *own_calls(self.after, target))

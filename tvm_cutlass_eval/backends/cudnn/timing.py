@@ -15,7 +15,7 @@ from tvm_cutlass_eval.backends.cudnn.recipes import Recipe, Steps
 from tvm_cutlass_eval.backends.cudnn.routines import StoredRoutine, register
 from tvm_cutlass_eval.errors import BuildError
 from tvm_cutlass_eval.measure.replay import captured, replay_us
-from tvm_cutlass_eval.plan.plan import Buffer, Launch, View
+from tvm_cutlass_eval.plan.plan import Launch, View
 from tvm_cutlass_eval.target import Target
 from tvm_cutlass_eval.tuning.trial import Trial
 
@@ -67,10 +67,9 @@ def _stored_forms(
 
 def _checked_time(trial: Trial, steps: Steps, stored: StoredRoutine, target: Target) -> float:
     """Infinite if it is wrong or fails. It runs as restored, so what is checked is what will be loaded."""
-    workspace = Buffer("scratch", "uint8", max(1, stored.workspace_bytes))
     try:
         register(stored, stored.restore(), [0])
-        with trial.program(steps.calls(stored.function_name(0), workspace, target)) as program:
+        with trial.program(steps.calls(stored.function_name(0), stored.workspace_bytes, target)) as program:
             if (error := trial.error(program)) <= trial.tolerance:
                 return trial.time_us(program)
         _log.debug("%s is off by %g", stored.problem, error)

@@ -15,6 +15,7 @@ from tvm_cutlass_eval.backends.cudnn.binding import bind_plan
 from tvm_cutlass_eval.backends.cudnn.descriptors import CUDNN
 from tvm_cutlass_eval.backends.cudnn.recipes import expand, recipes
 from tvm_cutlass_eval.errors import BuildError, InputError
+from tvm_cutlass_eval.link.layout import MemoryLayout
 from tvm_cutlass_eval.plan.plan import Plan
 from tvm_cutlass_eval.settings import Settings
 
@@ -57,10 +58,15 @@ def test_a_second_build_searches_only_for_what_is_damaged(fakes, tmp_path):
     assert len(fakes.cudnn.enqueued) == runs[0] and len(fakes.cublaslt.enqueued) > runs[1]
 
 
-def test_lanes_share_no_handle(fakes):
-    calls, _ = built(CASES["bare"], CASES["fp32"], replace(CASES["bare"], lane=1))
+def test_lanes_share_no_handle_and_no_workspace(fakes):
+    launches = CASES["bare"], CASES["fp32"], replace(CASES["bare"], lane=1)
+    calls, _ = built(*launches)
     play([call for group in calls for call in group], HostMemory())
     first, second, other = (entry[0] for entry in fakes.cudnn.enqueued[-3:])
+    assert first == second != other
+    tensors = tuple(view for each in launches for view in (*each.inputs, *each.outputs))
+    layout = MemoryLayout(Plan(tensors, (), launches), calls)
+    first, second, other = (layout.place(call.addresses[0]) for (call,) in calls)
     assert first == second != other
 
 
