@@ -227,17 +227,19 @@ def value_in_two_concats(n, x):
     return pooled(n.conv(torch.cat([a, b], 1), 8, 3) * n.conv(torch.cat([a, c], 1), 8, 3))
 
 
+def bottlenecks(n, x, depth):
+    for _ in range(depth):
+        x = x + F.silu(n.conv(F.silu(n.conv(x, 16)), 16, 3))
+    return x
+
+
 def c3(n, x, depth):
     a, b = F.silu(n.conv(x, 32)).chunk(2, 1)
-    for _ in range(depth):
-        a = a + F.silu(n.conv(F.silu(n.conv(a, 16)), 16, 3))
-    return F.silu(n.conv(torch.cat([a, b], 1), 16))
+    return F.silu(n.conv(torch.cat([bottlenecks(n, a, depth), b], 1), 16))
 
 
 def c3_of_siblings(n, x, depth):
-    a = F.silu(n.conv(x, 16))
-    for _ in range(depth):
-        a = a + F.silu(n.conv(F.silu(n.conv(a, 16)), 16, 3))
+    a = bottlenecks(n, F.silu(n.conv(x, 16)), depth)
     return F.silu(n.conv(torch.cat([a, F.silu(n.conv(x, 16))], 1), 16))
 
 

@@ -1,7 +1,7 @@
 """Makes one layer of those that read the same tensor in the same way. Each then is a slice of its result."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from itertools import accumulate
 
 import numpy as np
@@ -23,7 +23,7 @@ def merge_siblings(graph: Graph) -> None:
             and member.layer.attrs.get("groups", 1) == 1
         ):
             families[_likeness(member)].append(member)
-    arranged = [_arrange(family, list(tails)) for family in families.values()]
+    arranged = [_arrange(family, tails) for family in families.values()]
     family_of = {member.result: family for family in arranged if len(family) > 1 for member in family}
     slices: dict[Node, Node] = {}
 
@@ -44,11 +44,12 @@ def _likeness(member: LayerTail) -> Hashable:
     return x, member.layer.op, geometry, attrs, activation and (activation.op, *activation.attrs.values())
 
 
-def _arrange(family: Sequence[LayerTail], layers: Sequence[Node]) -> list[LayerTail]:
+def _arrange(family: Sequence[LayerTail], layers: Collection[Node]) -> list[LayerTail]:
     """A member that ends a concat goes first, and one that starts a concat last.
 
     One buffer can then hold both the merged result and the concat, overlapping. Any other member of a concat
-    would have to be copied into it, and so stays a layer of its own.
+    would have to be copied into it, and so stays a layer of its own. Where the concat can lie wholly over the
+    merged result, the member that ends it goes last instead.
     """
     first, free, last = [], [], []
     for member in family:
@@ -64,7 +65,7 @@ def _arrange(family: Sequence[LayerTail], layers: Sequence[Node]) -> list[LayerT
     return first[:1] + free + ([] if first else last[:1])
 
 
-def _makes_room(other: Node, ending: Node, layers: Sequence[Node]) -> bool:
+def _makes_room(other: Node, ending: Node, layers: Collection[Node]) -> bool:
     """Whether the part before `ending` in its concat can take the place of `other`, which is dead by then."""
     start, *rest = next(user for user in ending.users if user.op == "concat").args
     writer = max((layer.index for layer in layers if layer.index <= start.index), default=0)
