@@ -138,6 +138,7 @@ EVERY_KERNEL = {
     "large linear": w.Matmul(m=2001, n=1001, k=1590, epilogue=w.Epilogue(("bias", "add")), **HALF),
     "batched tiles": w.BatchMatmul(batch=7, m=300, n=224, k=650, **HALF),
     "gated": w.GatedMatmul(m=2500, n=1376, k=200, gate=w.Epilogue(("silu",)), **HALF),
+    "rotary": w.RotaryMatmul(m=2331, n=1001, k=390, rotated=720, head_size=80, positions=333, **HALF),
     "after a norm": normed(2001, 480, 1001, ("bias", "gelu"), normalizes="x"),
     "between norms": normed(
         2001, 390, 864, ("bias", "add"), normalizes="residual", keeps_moments=True, scales=True
@@ -182,6 +183,17 @@ OTHERS = {
         centered=False,
         epsilon=1e-3,
         **HALF,
+    ),
+    "rotary after a norm": w.NormedMatmul(
+        layer=w.RotaryMatmul(
+            m=999, n=1152, k=640, rotated=768, head_size=128, positions=999, dtype="bfloat16"
+        ),
+        normalizes="x",
+        epsilon=1e-3,
+        dtype="bfloat16",
+    ),
+    "fp32 rotary": w.RotaryMatmul(
+        m=1100, n=840, k=520, rotated=840, head_size=24, positions=50, dtype="float32"
     ),
     "weights at run time": conv((9, 11), (21, 43), run_time_weights=True),
     "linear on weights at run time": w.Matmul(m=77, n=96, k=45, epilogue=FULL, run_time_weights=True, **HALF),
@@ -268,7 +280,7 @@ EPILOGUES = [
 
 def needs_hopper(workload):
     """Other cards run it as several launches."""
-    return isinstance(workload, w.Pair | w.GatedMatmul | w.NormedMatmul) or bool(
+    return isinstance(workload, w.Pair | w.GatedMatmul | w.RotaryMatmul | w.NormedMatmul) or bool(
         getattr(workload, "slices", ())
     )
 

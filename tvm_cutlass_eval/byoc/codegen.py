@@ -30,6 +30,7 @@ from tvm_cutlass_eval.plan.norms import share_norms
 from tvm_cutlass_eval.plan.operators import describe
 from tvm_cutlass_eval.plan.pairs import pair_launches
 from tvm_cutlass_eval.plan.plan import Plan
+from tvm_cutlass_eval.plan.rotary import join_rotations
 from tvm_cutlass_eval.plan.schedule import schedule
 from tvm_cutlass_eval.plan.subsampling import subsample_kept
 from tvm_cutlass_eval.plan.volumes import read_volumes_in_place
@@ -149,6 +150,6 @@ def _plan(graph: Graph, settings: Settings, pairs: bool) -> Plan:
     has_kernel = partial(runs_as_one, target=resolve_target(settings.arch), family=settings.kernels)
     read_volumes_in_place(graph, lambda conv: has_kernel(replace(conv, accumulate=accumulate)))
     plan = lower(graph, accumulate)
-    for join in (join_gates, pair_launches, subsample_kept, share_norms):
+    for join in (join_gates, join_rotations, pair_launches, subsample_kept, share_norms):
         plan = join(plan, has_kernel)
     return schedule(plan)

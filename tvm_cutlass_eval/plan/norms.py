@@ -14,7 +14,14 @@ import numpy as np
 
 from tvm_cutlass_eval.plan import views
 from tvm_cutlass_eval.plan.plan import Buffer, Launch, Plan, View
-from tvm_cutlass_eval.plan.workload import GatedMatmul, LayerNorm, Matmul, NormedMatmul, moment_columns
+from tvm_cutlass_eval.plan.workload import (
+    GatedMatmul,
+    LayerNorm,
+    Matmul,
+    NormedMatmul,
+    RotaryMatmul,
+    moment_columns,
+)
 
 _LARGEST_GAMMA = 16  # z must not overflow where y would not come close to it
 HasKernel = Callable[[NormedMatmul], bool]
@@ -71,7 +78,7 @@ def _normalizing(
     launch: Launch, norm: Launch, moments: View, gamma: np.ndarray, beta: np.ndarray
 ) -> Launch | None:
     workload, result = _workload(launch), norm["y"]
-    if not _is_constant_layer(workload, Matmul, GatedMatmul) or workload.normalizes:
+    if not _is_constant_layer(workload, Matmul, GatedMatmul, RotaryMatmul) or workload.normalizes:
         return None
     layer = workload.layer
     given = {operand.name: view for operand, view in zip(workload.inputs, launch.inputs, strict=True)}

@@ -114,6 +114,15 @@ def _gated_matmul(matmul: w.GatedMatmul, x: Tensor, weight: Tensor, bias: Tensor
     return apply_epilogue(matmul.gate, gates, ()) * values
 
 
+def _rotary_matmul(matmul: w.RotaryMatmul, x: Tensor, weight: Tensor, bias: Tensor, turns: Tensor) -> Tensor:
+    heads, others = (x @ weight.T + bias).tensor_split([matmul.rotated], 1)
+    pairs, angles = (
+        torch.complex(*each.unflatten(1, (-1, matmul.head_size // 2, 2)).unbind(-1))
+        for each in (heads, turns[torch.arange(matmul.m) % matmul.positions])
+    )
+    return torch.cat([torch.view_as_real(pairs * angles).flatten(1), others], 1)
+
+
 def _normed_matmul(matmul: w.NormedMatmul, values: Sequence[Tensor]) -> tuple[Tensor, ...]:
     given = {operand.name: value for operand, value in zip(matmul.inputs, values, strict=True)}
     if matmul.normalizes:
@@ -239,6 +248,7 @@ _FUNCTIONS: dict[type[w.Workload], Callable[..., Any]] = {
     w.Conv2d: _conv2d,
     w.Matmul: _matmul,
     w.GatedMatmul: _gated_matmul,
+    w.RotaryMatmul: _rotary_matmul,
     w.BatchMatmul: _batch_matmul,
     w.Attention: _attention,
     w.Pool2d: _pool2d,

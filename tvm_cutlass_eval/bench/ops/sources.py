@@ -78,7 +78,8 @@ def _unpaired(workloads: Iterable[w.Workload]) -> Iterator[w.Workload]:
         if isinstance(workload, w.Pair):
             yield from workload.members
         else:
-            yield workload.layer if isinstance(workload, w.NormedMatmul) else workload
+            layer = workload.layer if isinstance(workload, w.NormedMatmul) else workload
+            yield layer.unrotated if isinstance(layer, w.RotaryMatmul) else layer
 
 
 def _is_max_pool(pool: w.Pool2d) -> bool:

@@ -4,9 +4,13 @@
 // give their registers to two consumer warpgroups. Those share each tile, or with PING_PONG take turns at the
 // tensor cores, so that one's epilogue runs beside the other's products. The two blocks of a cluster take
 // tiles side by side, and fetch their activations once for both. Sharing weights in that way gains nothing.
+#if TILE_N == 160
+#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED
+#endif
 #include <cutlass/arch/reg_reconfig.h>
 
 #include "hopper/pipeline.cuh"
+#include "hopper/rotation.cuh"
 #include "hopper/row_norm.cuh"
 #include "hopper/runs.cuh"
 #include "hopper/weights.cuh"
@@ -33,10 +37,12 @@ struct Arguments {
   int works;
   Divisor batch_works;
   Divisor band_works;
-  int works_down;
-  int band;
+  int whole_bands;
+  Divisor band;
+  Divisor last_band;
   Conversions conversions;
   int carry_blocks;  // if it CARRIES, the K blocks between carries
+  Rotation rotation;
 };
 
 constexpr int CONSUMERS = 2;
@@ -73,6 +79,9 @@ using Factors = float[THREAD_ROWS];
 
 INLINE void prefetch_to_l1(const void* place) { asm volatile("prefetch.global.L1 [%0];" ::"l"(place)); }
 INLINE void prefetch_to_l2(const void* place) { asm volatile("prefetch.global.L2 [%0];" ::"l"(place)); }
+INLINE void prefetch_to_l2(const void* start, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
+}
 
 // Sums of fp8 keep only about 14 bits, so each step costs them a share of what they hold. This takes their
 // upper 16 bits away, which needs half the registers of a second set and loses nothing.
@@ -111,13 +120,21 @@ struct Tile {
   INLINE Tile(const Arguments& args, int work) {
     const auto [index, in_batch] = divmod(work, args.batch_works);
     const auto [band, in_band] = divmod(in_batch, args.band_works);
-    const unsigned height = min(args.band, args.works_down - band * args.band);
+    const auto [across, down] = divmod(in_band, band < args.whole_bands ? args.band : args.last_band);
     batch = index;
-    own_row = (band * args.band + in_band % height) * TILE_M;
+    own_row = (band * args.band.value + down) * TILE_M;
     row = max(0, min(own_row, args.rows - TILE_M));
-    channel = (in_band / height * gridDim.x + blockIdx.x) * TILE_N;
+    channel = (across * gridDim.x + blockIdx.x) * TILE_N;
   }
 };
+
+// A network's weights drive these out of L2, and the first products would wait for them.
+INLINE void prefetch_constants(const Arguments& args) {
+  const int channels = (args.channels + VECTOR - 1) & -VECTOR;
+  if (args.epilogue.bias) prefetch_to_l2(args.epilogue.bias, channels * sizeof(Element));
+  if (NORMALIZES) prefetch_to_l2(args.norm.mean_response, channels * sizeof(float));
+  if (SCALES) prefetch_to_l2(args.norm.gamma, channels * sizeof(Element));
+}
 
 template <GemmOperand OPERAND>
 INLINE void fetch(const Arguments& args) {
@@ -130,13 +147,13 @@ INLINE void fetch(const Arguments& args) {
     const int batch = tile.batch * args.input_batch_step;
     const int group = tile.batch * args.weight_batch_groups + tile.channel / GROUP_N;
     const WeightTile packed(args.weights, tile.channel);
-    if (!IS_PACKED) grid_dependency_wait();
     ROLLED for (int block = 0; block < args.k_blocks; ++block, state.advance(STAGES)) {
       pipelines().producer_acquire(OPERAND, state);
       uint64_t* full = pipelines().producer_expect(OPERAND, state.stage, IS_PACKED ? packed.bytes : BYTES);
       char* stage = shared + (OPERAND == ACTIVATIONS ? 0 : B_OFFSET) + state.stage * BYTES;
       const int depth = block * K_BLOCK;
-      if (is_shared && block % 2 != blockIdx.x) continue;  // the two blocks fetch in turn
+      if (!IS_PACKED && block == 0) grid_dependency_wait();  // as late as can be
+      if (is_shared && block % 2 != blockIdx.x) continue;    // the two blocks fetch in turn
       if (IS_PACKED) {
         cute::SM90_BULK_COPY_G2S::copy(packed.block(block), full, stage, packed.bytes);
       } else if (is_shared) {
@@ -183,6 +200,7 @@ struct Consumer {
         unpack(STARTS_FROM_RESIDUAL ? load(source, readable_channel(tile, chunk)) : Packed<VECTOR>{},
                values[index * ROW_CHUNKS + chunk]);
       }
+      if (ROTATES) prefetch_to_l1(line_of_turns(args.rotation, row(tile, index)));
       if (NORMALIZES) rows[index] = statistics_of(args.norm, min(row(tile, index), args.rows - 1));
       factors[index] = NORMALIZES == OF_X ? rows[index].inverse_deviation : 1.f;
     }
@@ -316,6 +334,12 @@ struct Consumer {
     steps.activation = ACTIVATION;
     steps.combine = COMBINE;
     steps.residual_is_last = RESIDUAL_IS_LAST;
+    // A load waits for the stores before it, so these come first if there are registers for them.
+    constexpr bool HOLDS_GAMMA = SCALES && CHUNKS * VECTOR <= 96;
+    auto load_gamma = [&](int chunk) { return load(args.norm.gamma, readable_channel(tile, chunk)); };
+    Packed<VECTOR> gammas[ROW_CHUNKS];
+    UNROLL for (int chunk = 0; HOLDS_GAMMA && chunk < ROW_CHUNKS; ++chunk)
+      gammas[chunk] = load_gamma(chunk);
     UNROLL for (int index = 0; index < THREAD_ROWS; ++index) {
       const int result_row = row(tile, index);
       const bool is_own = result_row >= tile.own_row && result_row < args.rows;
@@ -325,6 +349,8 @@ struct Consumer {
         UNROLL for (int chunk = 0; chunk < ROW_CHUNKS; ++chunk)
           others[chunk] = load(source, readable_channel(tile, chunk));
       }
+      UNROLL for (int chunk = 0; ROTATES && chunk < ROW_CHUNKS; ++chunk)
+        others[chunk] = load_turns(args.rotation, result_row, tile.channel + run_column(chunk));
       Output* row_start = static_cast<Output*>(args.output) +
                           (int64_t(tile.batch) * args.rows + result_row) * args.output_pitch;
       MomentWriter moments;
@@ -345,6 +371,8 @@ struct Consumer {
                                   {IS_QUANTIZED ? args.conversions.residual.scale : 1.f}};
         });
         if (GATED) each([&](int part, int i) { return result[part][i] * value((GATE - 1) * RUN + part, i); });
+        if (ROTATES && tile.channel + run_column(chunk) < args.rotation.channels)
+          rotate(result[0], others[chunk]);
         if (RESCALES)
           each([&](int part, int i) { return in_steps(result[part][i], args.conversions.output); });
         if (KEEPS_MOMENTS) {
@@ -354,7 +382,7 @@ struct Consumer {
         }
         if (SCALES) {
           float gamma[VECTOR];
-          unpack(load(args.norm.gamma, readable_channel(tile, chunk)), gamma);
+          unpack(HOLDS_GAMMA ? gammas[chunk] : load_gamma(chunk), gamma);
           UNROLL for (int i = 0; i < VECTOR; ++i)
             result[0][i] *= gamma[i];
         }
@@ -367,10 +395,10 @@ struct Consumer {
 
   INLINE void run() {
     constexpr int TURNS = PING_PONG ? CONSUMERS : 1;
-    wait_and_launch_dependents();
     if (PING_PONG && id == 1) state.skip(args.k_blocks, STAGES);
     for (int work = blockIdx.y + id % TURNS * gridDim.y; work < args.works; work += TURNS * gridDim.y) {
       const Tile tile(args, work);
+      wait_and_launch_dependents();
       Values values;
       Factors factors;
       compute(values, factors, tile, work);
@@ -394,5 +422,7 @@ KERNEL(hopper_gemm, CONSUMER_THREADS + WARPGROUP_THREADS, 1) {
     cutlass::arch::warpgroup_reg_dealloc<PRODUCER_REGISTERS>();
     if (warp == CONSUMER_WARPS + ACTIVATIONS && cute::elect_one_sync()) fetch<ACTIVATIONS>(args);
     if (warp == CONSUMER_WARPS + WEIGHTS && cute::elect_one_sync()) fetch<WEIGHTS>(args);
+    if (!IS_QUANTIZED && warp == CONSUMER_WARPS + 2 && blockIdx.y == 0 && cute::elect_one_sync())
+      prefetch_constants(args);
   }
 }

@@ -31,6 +31,7 @@ from tvm_cutlass_eval.plan.workload import (
     GatedMatmul,
     Matmul,
     NormedMatmul,
+    RotaryMatmul,
     Workload,
     moment_columns,
 )
@@ -44,12 +45,13 @@ _LEAST_DEPTH, _LEAST_DEPTH_WITH_RESIDUAL = 384, 1536
 # A smaller matmul is faster on hopper/conv.cu, and a larger one loses more than its norm would take.
 _LEAST_NORMED_FLOPS, _MOST_NORMED_FLOPS = 1e9, 5e10
 _NORMALIZED = ("", "x", "residual")  # as row_norm.cuh numbers them
+AnyMatmul = Matmul | BatchMatmul | GatedMatmul | RotaryMatmul
 
 
 def accepts(workload: Workload) -> bool:
     """Only a plain layer's constants are padded to whole groups."""
     product = _bare(workload)
-    if not isinstance(product, Matmul | BatchMatmul | GatedMatmul) or is_symbolic([product.n, product.k]):
+    if not isinstance(product, AnyMatmul) or is_symbolic([product.n, product.k]):
         return False
     if product.is_quantized and (isinstance(workload, NormedMatmul) or not _takes_types(product)):
         return False
@@ -58,6 +60,8 @@ def accepts(workload: Workload) -> bool:
             return False
     elif isinstance(product, Matmul) and not product.run_time_weights and not _is_large(product):
         return False
+    if isinstance(product, RotaryMatmul):
+        return _is_large(product.unrotated)
     has_whole_groups = product.n % (chunk_run(product) * GROUP_N) == 0 or not (
         product.has_run_time_weights or isinstance(product, GatedMatmul)
     )
@@ -97,7 +101,7 @@ def accepts_views(launch: Launch) -> bool:
 
 def product_of(workload: Workload) -> Product:
     product = _bare(workload)
-    assert isinstance(product, Matmul | BatchMatmul | GatedMatmul)
+    assert isinstance(product, AnyMatmul)
     is_gated = isinstance(product, GatedMatmul)
     keeps_moments = isinstance(workload, NormedMatmul) and workload.keeps_moments
     return Product(
@@ -123,6 +127,7 @@ def bind(workload: Workload, launch: Launch, kernel: Kernel, target: Target) -> 
     product = product_of(workload)
     down, across = product.works(tile_m, tile_n, cluster)
     band = _BAND_ROWS // tile_m
+    whole_bands = ceil_div(down, band) - 1
     arguments: dict[str, Any] = {
         **_matrices(launch, tile_m, tile_n),
         "output": Address.of(launch["y"]),
@@ -135,9 +140,11 @@ def bind(workload: Workload, launch: Launch, kernel: Kernel, target: Target) -> 
         "works": product.batch * down * across,
         "batch_works": down * across,
         "band_works": band * across,
-        "works_down": down,
+        "whole_bands": whole_bands,
         "band": band,
+        "last_band": down - whole_bands * band,
         "carry_blocks": product.carry_blocks,
+        "rotation": _rotation(launch),
     }
     stages = stage_count(tile_m, tile_n)
     shared_bytes = stages * (tile_m + tile_n) * K_BLOCK_BYTES + pipelines_bytes(stages)
@@ -150,6 +157,7 @@ def bind(workload: Workload, launch: Launch, kernel: Kernel, target: Target) -> 
         "STAGES": stages,
         "SHARED_BYTES": shared_bytes,
         "GATED": product.is_gated,
+        "ROTATES": bool(arguments["rotation"]),
         "RUN_TIME_WEIGHTS": workload.has_run_time_weights,
         "ACTIVATION": steps["activation"],
         "STARTS_FROM_RESIDUAL": product.starts_from_residual,
@@ -209,6 +217,14 @@ def _norm_arguments(launch: Launch, product: Product) -> dict[str, Any]:
     if norm.keeps_moments:
         arguments["result"] = moments(launch["y_moments"])
     return arguments | ({"gamma": Address.of(launch["gamma"])} if norm.scales else {})
+
+
+def _rotation(launch: Launch) -> dict[str, Any]:
+    layer = _bare(launch.workload)
+    if not isinstance(layer, RotaryMatmul):
+        return {}
+    sizes = {"positions": layer.positions, "head_size": layer.head_size, "channels": layer.rotated}
+    return {"turns": Address.of(launch["turns"]), **sizes}
 
 
 def _in_column_order(vector: View, is_gated: bool) -> View:
@@ -281,7 +297,7 @@ FAMILY = Family(
     name=FAMILY_NAME,
     provider="cutlass",
     capabilities=(HOPPER,),
-    workloads=(Conv2d, Matmul, BatchMatmul, GatedMatmul, NormedMatmul),
+    workloads=(Conv2d, Matmul, BatchMatmul, GatedMatmul, RotaryMatmul, NormedMatmul),
     accepts=accepts,
     accepts_views=accepts_views,
     candidates=lambda workload, target: ranked(product_of(workload), target),

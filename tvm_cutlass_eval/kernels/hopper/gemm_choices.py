@@ -13,7 +13,7 @@ FAMILY_NAME = "hopper_gemm"
 # Rows, columns, and the consumers that take turns: 2 is ping-pong.
 TILES = (
     (64, 96, 2), (64, 128, 2), (64, 192, 2), (64, 256, 2),
-    (128, 96, 2), (128, 128, 2), (128, 192, 2), (128, 256, 1),
+    (128, 96, 2), (128, 128, 2), (128, 160, 2), (128, 192, 2), (128, 256, 1),
 )  # fmt: skip
 CLUSTERS = (1, 2)
 _RING_BYTES, _MAX_STAGES = 226 * KIB, 8
@@ -21,12 +21,13 @@ _MOST_FP8_BLOCKS = 16  # that the tensor cores sum between carries
 _MOST_CARRIED_SUMS = 128  # of a thread
 
 # The cost model, in cycles. The constants are fitted to an H100's times, to rank kernels.
-_CLUSTER_OVERHEAD = 900
+_CLUSTER_OVERHEAD, _CLUSTER_ACTIVATION_OVERHEAD = 930, 720
 _OUTPUTS_A_CYCLE = 32  # of one K block, on the tensor cores
-_SM_BYTES_A_CYCLE, _L2_BYTES_A_CYCLE = 180, 5750
-_WEIGHT_SHARE = 0.45  # neighbouring SMs read the same weights at once, which costs L2 less
-_STORE_CYCLES, _ACTIVATION_CYCLES, _RESIDUAL_CYCLES = 0.094, 0.05, 0.03  # for each output
-_NORM_CYCLES = 8  # for each row whose statistics a tile gathers
+_L2_BYTES_A_CYCLE = 5250
+_WEIGHT_SHARE = 0.41  # neighbouring SMs read the same weights at once, which costs L2 less
+_MULTICAST_SHARE = 0.68  # of the cost of activations that a block fetches alone
+_STORE_CYCLES, _ACTIVATION_CYCLES, _RESIDUAL_CYCLES = 0.143, 0.036, 0.021  # for each output
+_NORM_CYCLES = 3  # for each row whose statistics a tile gathers
 
 
 class Product(NamedTuple):
@@ -84,11 +85,9 @@ def cycles(product: Product, kernel: Kernel, target: Target) -> float:
     tile_m, tile_n, cluster = kernel["tile_m"], kernel["tile_n"], kernel["cluster"]
     works = product.batch * math.prod(product.works(tile_m, tile_n, cluster))
     turns = ceil_div(works, target.sm_count // cluster)
-    l2_rows = works * cluster / turns * (tile_m / cluster + _WEIGHT_SHARE * tile_n)
+    l2_rows = works * cluster / turns * (tile_m * _MULTICAST_SHARE ** (cluster - 1) + _WEIGHT_SHARE * tile_n)
     mainloop = product.k_blocks * _overlapped(
-        tile_m * tile_n / _OUTPUTS_A_CYCLE,
-        (tile_m + tile_n) * K_BLOCK_BYTES / _SM_BYTES_A_CYCLE,
-        l2_rows * K_BLOCK_BYTES / _L2_BYTES_A_CYCLE,
+        tile_m * tile_n / _OUTPUTS_A_CYCLE, l2_rows * K_BLOCK_BYTES / _L2_BYTES_A_CYCLE
     )
     one_output = (
         _STORE_CYCLES
@@ -97,5 +96,6 @@ def cycles(product: Product, kernel: Kernel, target: Target) -> float:
     )
     tile = mainloop + one_output * tile_m * tile_n / (2 if product.is_gated else 1)
     tile += _NORM_CYCLES * tile_m * product.normalizes_x
-    later_tile = _overlapped(mainloop, tile / 2) if kernel["teams"] == 2 else tile
-    return _CLUSTER_OVERHEAD * (cluster - 1) + tile + (turns - 1) * later_tile
+    later_tile = max(mainloop, tile / 2) if kernel["teams"] == 2 else tile
+    pairing = _CLUSTER_OVERHEAD + _CLUSTER_ACTIVATION_OVERHEAD * bool(product.epilogue.activation)
+    return pairing * (cluster - 1) + tile + (turns - 1) * later_tile

@@ -28,6 +28,7 @@ from tvm_cutlass_eval.plan.workload.products import (
     Conv2d,
     GatedMatmul,
     Matmul,
+    RotaryMatmul,
     Slices,
 )
 from tvm_cutlass_eval.plan.workload.reading import workload_from_json
@@ -65,6 +66,7 @@ __all__ = [
     "Pair",
     "Pool2d",
     "Resize",
+    "RotaryMatmul",
     "Scatter",
     "Slices",
     "Softmax",

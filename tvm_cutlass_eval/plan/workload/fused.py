@@ -69,7 +69,7 @@ class Pair(Workload):
 
 @dataclass(frozen=True, kw_only=True)
 class NormedMatmul(Workload):
-    """A Matmul or GatedMatmul that takes its share of the norms beside it, as plan/norms.py explains."""
+    """A matmul, gated and rotary too, that takes its share of the norms beside it. See plan/norms.py."""
 
     tag = "normed_matmul"
     layer: Workload

@@ -152,6 +152,44 @@ class GatedMatmul(Workload):
 
 
 @dataclass(frozen=True, kw_only=True)
+class RotaryMatmul(Workload):
+    """x @ weight.T + bias, whose first `rotated` columns are heads that get a rotary embedding.
+
+    Each pair of neighbours in a head is multiplied, as a complex number, by its pair in `turns`. The rows of
+    that table repeat down the result.
+    """
+
+    tag = "rotary_matmul"
+    m: int
+    n: int
+    k: int
+    rotated: int
+    head_size: int
+    positions: int
+
+    @property
+    def unrotated(self) -> Matmul:
+        return Matmul(dtype=self.dtype, m=self.m, n=self.n, k=self.k, epilogue=Epilogue(("bias",)))
+
+    @property
+    def flops(self) -> int:
+        return self.unrotated.flops
+
+    @property
+    def epilogue_steps(self) -> tuple[str, ...]:
+        return ("bias", "rotation")
+
+    def _operands(self) -> list[Operand]:
+        return [
+            self._tensor("x", self.m, self.k),
+            self._weight("weight", self.n, self.k),
+            self._vector("bias", self.n),
+            self._weight("turns", self.positions, self.head_size),
+            self._tensor("y", self.m, self.n),
+        ]
+
+
+@dataclass(frozen=True, kw_only=True)
 class BatchMatmul(Workload):
     """a @ b.T, for each pair of matrices."""
 
