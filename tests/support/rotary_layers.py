@@ -31,7 +31,6 @@ def stacked_pairs(x, cos, sin):
 
 
 def flipped_halves(x, cos, sin):
-    """As ONNX's RotaryEmbedding is imported."""
     halves = x.unflatten(-1, (2, -1))
     return (halves * cos[:, None] + halves.flip(-2) * torch.stack([-sin, sin], 1)).flatten(-2)
 
@@ -61,6 +60,14 @@ def rolled(x, cos, sin):
 def with_the_next_token(x, cos, sin):
     low, high = x.roll(1, 2).chunk(2, -1)
     return x * cos.repeat(1, 2) + torch.cat([-high, low], -1) * sin.repeat(1, 2)
+
+
+def centered(x, cos, sin):
+    return rotated_halves(x - x.mean(-1, keepdim=True), cos, sin)
+
+
+def heads_reversed(x, cos, sin):
+    return rotated_halves(x.flip(1), cos, sin)
 
 
 def by_sequence(x, cos, sin):
@@ -100,7 +107,7 @@ JOINED = {
 APART = {
     **{
         each.__name__: partial(RotaryAttention, each)
-        for each in (reflected, by_head, rolled, with_the_next_token)
+        for each in (reflected, by_head, rolled, with_the_next_token, centered, heads_reversed)
     },
     "other angles for the keys": partial(RotaryAttention, rotated_halves, backwards),
     "other pairs for the keys": partial(RotaryAttention, rotated_halves, neighbours),

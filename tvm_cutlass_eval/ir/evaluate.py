@@ -45,6 +45,10 @@ def _attention(q: Any, k: Any, v: Any, mask: Any = 0, *, scale: float, causal_ma
     return (weights @ v.transpose(0, 2, 1, 3)).transpose(0, 2, 1, 3)
 
 
+def _take(x: np.ndarray, indices: np.ndarray, axis: int | None, mode: str, **_: Any) -> np.ndarray:
+    return x.take(indices.astype(np.int64), axis, mode="wrap" if mode == "wrap" else "clip")
+
+
 _SAME_NAME = (
     "abs", "add", "ceil", "cos", "equal", "exp", "floor", "greater", "greater_equal", "less", "less_equal",
     "log", "logical_and", "logical_not", "logical_or", "matmul", "max", "maximum", "mean", "min", "minimum",
@@ -65,6 +69,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {name: getattr(np, name) for name in 
     "permute_dims": np.transpose,
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "strided_slice": lambda x, ranges: x[tuple(map(as_slice, ranges))],
+    "take": _take,
 }
 
 
@@ -74,8 +79,9 @@ def evaluate(node: Node, values: Sequence[np.ndarray]) -> np.ndarray | None:
         return values[0].reshape(node.shape)
     if node.op == "broadcast_to":
         return np.broadcast_to(values[0], node.shape)
-    # Relax divides integers in another way than NumPy.
-    if node.op not in FUNCTIONS or (node.op == "divide" and not node.is_float):
+    # Relax divides integers in another way than NumPy, whose `take` has no mode that gives NaN.
+    differs = (node.op == "divide" and not node.is_float) or node.attrs.get("mode") == "nan"
+    if node.op not in FUNCTIONS or differs:
         return None
     with np.errstate(all="ignore"):
         return np.asarray(FUNCTIONS[node.op](*values, **node.attrs))

@@ -7,7 +7,7 @@ array has the axis of the heads at its full size.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -99,8 +99,8 @@ def _applied(node: Node, args: Sequence[Mixing | np.ndarray]) -> Mixing:
     if not node.is_float or len({each.source for each in mixings}) != 1:
         raise NoMixing
     (source, terms), shape = mixings[0], node.args[0].shape
-    axis = node.attrs.get("axis", -1)
-    is_within_heads = axis is not None and source.strides[axis] == 0
+    axis: Any = node.attrs.get("axis")
+    is_within_heads = axis in [each for each, stride in enumerate(source.strides) if not stride]
     match node.op, constants:
         case "astype", []:
             return mixings[0]
@@ -120,6 +120,8 @@ def _applied(node: Node, args: Sequence[Mixing | np.ndarray]) -> Mixing:
             if np.any((indices < 0) | (indices >= shape[axis])):
                 raise NoMixing
             return Mixing(source, _moved(terms, lambda array: _whole(array, axis, shape).take(indices, axis)))
+        case "flip", [] if is_within_heads:
+            return Mixing(source, _moved(terms, lambda array: np.flip(array, axis)))
         case "concat", [] if is_within_heads:
             return Mixing(source, _side_by_side(node, mixings, axis))
     raise NoMixing

@@ -13,7 +13,7 @@ from dataclasses import replace
 import numpy as np
 
 from tvm_cutlass_eval.plan import views
-from tvm_cutlass_eval.plan.plan import Buffer, Launch, Plan, View
+from tvm_cutlass_eval.plan.plan import Launch, Plan, View, readers_of, writers_of
 from tvm_cutlass_eval.plan.workload import (
     GatedMatmul,
     LayerNorm,
@@ -44,20 +44,20 @@ def _shared(norm: Launch, launches: Sequence[Launch], has_kernel: HasKernel) -> 
         return None
     if workload.run_time_weights or x.dtype == "float32" or x.shape[1] % moment_columns(x.shape[1]):
         return None
-    writers = [each for each in launches if any(view.buffer is x.buffer for view in each.outputs)]
+    writers = writers_of(x.buffer, launches)
     is_sole_result = sum(view.buffer is y.buffer for each in launches for view in each.outputs) == 1
     if len(writers) != 1 or not is_sole_result or y.buffer.kind != "scratch":
         return None
     gamma = _floats(norm["gamma"])
     beta = _floats(norm["beta"]) if workload.centered else np.zeros_like(gamma)
-    is_private = x.buffer.kind == "scratch" and len(_readers(x.buffer, launches)) == 1
+    is_private = x.buffer.kind == "scratch" and len(readers_of(x.buffer, launches)) == 1
     if (gamma != 1).any() and not (is_private and np.abs(gamma).max() <= _LARGEST_GAMMA):
         return None
     before = _with_moments(writers[0], norm)
     if before is None:
         return None
     changes = {id(writers[0]): before}
-    for reader in _readers(y.buffer, launches):
+    for reader in readers_of(y.buffer, launches):
         if (after := _normalizing(reader, norm, before["y_moments"], gamma, beta)) is None:
             return None
         changes[id(reader)] = after
@@ -120,10 +120,6 @@ def _is_whole(launch: Launch, rows: View) -> bool:
 
 def _as_one_batch(rows: View) -> View:
     return replace(rows, shape=(1, *rows.shape), strides=(0, rows.pitch, 1))
-
-
-def _readers(buffer: Buffer, launches: Sequence[Launch]) -> list[Launch]:
-    return [each for each in launches if any(view.buffer is buffer for view in each.inputs)]
 
 
 def _floats(view: View) -> np.ndarray:

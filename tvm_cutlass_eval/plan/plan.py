@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 import ml_dtypes  # noqa: F401  (NumPy knows "bfloat16" and fp8 only through it)
@@ -81,6 +81,14 @@ class Launch:
         """The view of the workload's operand of that name."""
         operands = (*self.workload.inputs, *self.workload.outputs)
         return (*self.inputs, *self.outputs)[[operand.name for operand in operands].index(name)]
+
+
+def readers_of(buffer: Buffer, launches: Iterable[Launch]) -> list[Launch]:
+    return [each for each in launches if any(view.buffer is buffer for view in each.inputs)]
+
+
+def writers_of(buffer: Buffer, launches: Iterable[Launch]) -> list[Launch]:
+    return [each for each in launches if any(view.buffer is buffer for view in each.outputs)]
 
 
 @dataclass(frozen=True)

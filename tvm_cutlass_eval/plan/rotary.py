@@ -17,7 +17,7 @@ import numpy as np
 from tvm_cutlass_eval.plan import views
 from tvm_cutlass_eval.plan.hazards import Footprint
 from tvm_cutlass_eval.plan.head_mixing import Heads, NoMixing, in_heads, mixing_of, offsets
-from tvm_cutlass_eval.plan.plan import Buffer, Launch, Plan, View
+from tvm_cutlass_eval.plan.plan import Launch, Plan, View, writers_of
 from tvm_cutlass_eval.plan.workload import Attention, Matmul, RotaryMatmul
 
 HasKernel = Callable[[RotaryMatmul], bool]
@@ -40,7 +40,7 @@ def join_rotations(plan: Plan, has_kernel: HasKernel) -> Plan:
 def _joined(attention: Launch, launches: Sequence[Launch], has_kernel: HasKernel) -> list[Launch]:
     q, k = attention["q"], attention["k"]
     head_size, length = q.shape[-1], q.shape[1]
-    of_q, of_k = (_writers(view.buffer, launches) for view in (q, k))
+    of_q, of_k = (writers_of(view.buffer, launches) for view in (q, k))
     projection = _projection([*of_q, *of_k], launches)
     y, layer = projection["y"], projection.workload
     assert isinstance(layer, Matmul)
@@ -95,7 +95,7 @@ def _joined(attention: Launch, launches: Sequence[Launch], has_kernel: HasKernel
 def _projection(readers: Sequence[Launch], launches: Sequence[Launch]) -> Launch:
     """The plain linear layer that alone gives them all that is not constant."""
     sources = {view.buffer for each in readers for view in each.inputs if view.buffer.kind != "constant"}
-    writers = [each for buffer in sources for each in _writers(buffer, launches)]
+    writers = [each for buffer in sources for each in writers_of(buffer, launches)]
     if len(sources) != 1 or len(writers) != 1 or not isinstance(layer := writers[0].workload, Matmul):
         raise NoMixing
     is_plain = layer.epilogue.steps in ((), ("bias",)) and not (layer.run_time_weights or layer.is_quantized)
@@ -164,7 +164,3 @@ def _overlap(one: View, other: View) -> bool:
 
 def _as_heads(rows: View, shape: tuple[int, ...]) -> View:
     return replace(rows, shape=shape, strides=(shape[1] * rows.pitch, rows.pitch, shape[-1], 1))
-
-
-def _writers(buffer: Buffer, launches: Sequence[Launch]) -> list[Launch]:
-    return [each for each in launches if any(view.buffer is buffer for view in each.outputs)]
