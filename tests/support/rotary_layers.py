@@ -35,6 +35,11 @@ def flipped_halves(x, cos, sin):
     return (halves * cos[:, None] + halves.flip(-2) * torch.stack([-sin, sin], 1)).flatten(-2)
 
 
+def as_complex(x, cos, sin):
+    pairs = torch.view_as_complex(x.float().unflatten(-1, (-1, 2)))
+    return torch.view_as_real(pairs * torch.complex(cos, sin)).flatten(-2).type_as(x)
+
+
 def first_half_only(x, cos, sin):
     turned, kept = x.chunk(2, -1)
     return torch.cat([rotated_halves(turned, cos[:, ::2], sin[:, ::2]), kept], -1)
@@ -99,7 +104,7 @@ class RotaryAttention(nn.Module):
 
 _SPELLINGS = (rotated_halves, joined_halves, neighbours, stacked_pairs, flipped_halves, first_half_only)
 JOINED = {
-    **{each.__name__: partial(RotaryAttention, each) for each in (*_SPELLINGS, by_sequence)},
+    **{each.__name__: partial(RotaryAttention, each) for each in (*_SPELLINGS, as_complex, by_sequence)},
     "heads of 80, and no bias": partial(RotaryAttention, rotated_halves, head_size=80, bias=False),
     "one sequence": partial(RotaryAttention, rotated_halves, head_size=128, batch=1),
     "values that are a result": partial(RotaryAttention, rotated_halves, also=["v"]),

@@ -22,6 +22,11 @@ def cast(tensors: Sequence[torch.Tensor], device: str, dtype: torch.dtype) -> tu
     return tuple(tensor.to(dtype) if tensor.is_floating_point() else tensor for tensor in moved)
 
 
+def with_floats_in(module: torch.nn.Module, dtype: torch.dtype) -> torch.nn.Module:
+    """Changes it in place. `module.to(dtype)` would also drop the imaginary parts of complex buffers."""
+    return {torch.float16: module.half, torch.bfloat16: module.bfloat16, torch.float32: module.float}[dtype]()
+
+
 def flat_outputs(result: Any) -> tuple[torch.Tensor, ...]:
     return tuple(leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor))
 
@@ -45,7 +50,7 @@ def untuned() -> Iterator[None]:
 def outputs_in_dtype(
     module: torch.nn.Module, input_sets: Sequence[Sequence[torch.Tensor]], device: str, dtype: torch.dtype
 ) -> list[tuple[torch.Tensor, ...]]:
-    narrow = copy.deepcopy(module).to(device).to(dtype)
+    narrow = with_floats_in(copy.deepcopy(module).to(device), dtype)
     widened = _WideProducts(dtype) if device == "cpu" and dtype != torch.float32 else nullcontext()
     with untuned(), widened:
         return [flat_outputs(narrow(*cast(inputs, device, dtype))) for inputs in input_sets]

@@ -159,3 +159,15 @@ def test_the_run_in_16_bits_keeps_away_from_cudnn_s_attention():
 
     ((allowed,),) = outputs_in_dtype(Asks(), [[torch.ones(1)]], "cpu", torch.half)
     assert not allowed and torch.backends.cuda.cudnn_sdp_enabled()
+
+
+def test_the_run_in_16_bits_keeps_complex_buffers_whole():
+    class Turns(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("turn", torch.tensor([3 + 4j]))
+
+        def forward(self, x):
+            return x * self.turn.abs()
+
+    assert outputs_in_dtype(Turns(), [[torch.ones(1)]], "cpu", torch.half)[0][0] == 5

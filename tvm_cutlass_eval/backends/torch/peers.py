@@ -10,7 +10,7 @@ from tvm_cutlass_eval.backends.protocol import Build, Runner
 from tvm_cutlass_eval.backends.torch.fold import fold_batch_norms
 from tvm_cutlass_eval.backends.torch.runner import CallRunner, CapturedRunner, tensor_bytes
 from tvm_cutlass_eval.measure.gpu_lock import gpu_lock, undisturbed
-from tvm_cutlass_eval.measure.precision import cast, flat_outputs
+from tvm_cutlass_eval.measure.precision import cast, flat_outputs, with_floats_in
 from tvm_cutlass_eval.records.details import BuildDetails
 from tvm_cutlass_eval.settings import Settings
 from tvm_cutlass_eval.target import why_no_gpu
@@ -61,7 +61,7 @@ def best_inference(model: Model, element_type: str, device: str = "cuda") -> Inf
         folded = fold_batch_norms(network, cast(examples, device, torch.float32))
         # Only for weights that require gradients does matmul fold a transposed input's batch into its rows.
         # Otherwise a linear layer on one becomes a batch of tiny products.
-        for weight in network.to(dtype).parameters():
+        for weight in with_floats_in(network, dtype).parameters():
             weight.requires_grad_(weight.is_floating_point())
         inference = Inference(network, _suits_channels_last(network), folded)
     with undisturbed(), torch.no_grad():  # cuDNN times its plans on the first call

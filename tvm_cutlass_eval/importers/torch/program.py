@@ -39,6 +39,7 @@ from tvm_cutlass_eval.importers.torch import (
     sorting,
 )
 from tvm_cutlass_eval.importers.torch.aliasing import reveal_aliases, writes_shared_memory
+from tvm_cutlass_eval.importers.torch.complex_products import multiply_as_pairs
 from tvm_cutlass_eval.importers.torch.context import AtenContext, relax_dtype, shape
 from tvm_cutlass_eval.importers.torch.counting import check_operator_count
 from tvm_cutlass_eval.importers.torch.nodes import SHAPE_ONLY, is_aten, is_random, is_static, operator_name
@@ -71,6 +72,7 @@ def export(module: torch.nn.Module, inputs: Sequence[torch.Tensor], name: str) -
                     table[overload] = partial(_decompose_if_floating, table[overload])
             program = _within_limit(program.run_decompositions(table))
             compute_on_every_row(program.graph)
+            multiply_as_pairs(program.graph)
         return program
 
 

@@ -291,3 +291,16 @@ def test_an_import_leaves_no_table_without_data_in_a_librarys_cache():
 
     export(Cached(), [torch.zeros(3)], "the model")
     assert ramp(3).tolist() == [0, 1, 2]
+
+
+def test_complex_products_between_views_of_pairs():
+    def forward(net, x, y):
+        a, b = map(torch.view_as_complex, (x, y))
+        return [torch.view_as_real(each) for each in (a * net.table, net.table[:1] * a, a * b, a * a)]
+
+    module = Net(forward)
+    module.register_buffer("table", torch.randn(5, 3, dtype=torch.complex64))
+    assert_equals_pytorch(module, torch.randn(2, 5, 3, 2), torch.randn(3, 2))
+    added = Net(lambda net, x: torch.view_as_real(torch.view_as_complex(x) + 1j))
+    with pytest.raises(InputError, match="view_as_complex"):
+        wrap_module(added, torch.randn(3, 2)).to_relax()
