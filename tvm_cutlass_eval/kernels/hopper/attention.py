@@ -70,9 +70,11 @@ def candidates(workload: Attention, target: Target) -> list[Kernel]:
     blocks = [
         each for each in blocks if _shared_bytes(workload, each, workload.masked) <= target.shared_bytes
     ]
+    # Of two that tie, the larger block fetches the keys and values less often.
+    blocks.sort(key=lambda block: (_cycles(workload, block, target), -block.warpgroups))
     return [
         Kernel.of(FAMILY.name, warpgroups=block.warpgroups, keys=block.keys, **more)
-        for block in sorted(blocks, key=lambda block: _cycles(workload, block, target))
+        for block in blocks
         for more in _placements(workload, block, target)
     ]
 
