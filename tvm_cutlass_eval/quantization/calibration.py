@@ -1,6 +1,7 @@
-"""Finds the range of each tensor: the magnitude that its largest step will stand for."""
+"""What quantising learns from the data."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -9,37 +10,54 @@ from tvm_cutlass_eval.errors import InputError
 from tvm_cutlass_eval.ir.dtypes import FP8
 from tvm_cutlass_eval.ir.graph import Graph, Node
 from tvm_cutlass_eval.ir.quantization import limits
-from tvm_cutlass_eval.quantization.interpreter import compute, interpret
-from tvm_cutlass_eval.quantization.layers import Operand
+from tvm_cutlass_eval.quantization.bias_correction import MeanInputs
+from tvm_cutlass_eval.quantization.equalization import channel_factors, equalized
+from tvm_cutlass_eval.quantization.interpreter import observe
+from tvm_cutlass_eval.quantization.layers import quantizable_layers
 
-# The histogram is of the magnitudes' logarithms, so one pass over the data is enough.
+# The histogram is of the magnitudes' logarithms, so its bins need not wait for the largest value.
 _OCTAVES = (-24, 16)  # fp16's
 _BINS = 1024
 
 
+@dataclass(frozen=True)
+class Calibration:
+    """By the names of operands and layers, which are the same at every shape of the model."""
+
+    ranges: dict[str, float]  # the magnitude that a tensor's largest step will stand for
+    factors: dict[str, list[float]]  # of equalization.py
+    shifts: dict[str, list[float]]  # of bias_correction.py
+
+    def __or__(self, other: "Calibration") -> "Calibration":
+        return Calibration(
+            self.ranges | other.ranges, self.factors | other.factors, self.shifts | other.shifts
+        )
+
+
 def calibrate(
-    graph: Graph, operands: Sequence[Operand], batches: Iterable[Sequence[Tensor]], dtype: str, device: str
-) -> dict[str, float]:
-    """By each operand's name."""
+    graph: Graph, batches: Callable[[], Iterable[Sequence[Tensor]]], dtype: str, device: str
+) -> Calibration:
+    """fp8's steps shrink with its values, so it gets only ranges."""
+    factors = {} if dtype == FP8 else channel_factors(graph, batches(), device)
+    graph = equalized(graph, factors)
+    layers = quantizable_layers(graph)
+    operands = [operand for layer in layers for operand in layer.operands]
     histograms = {operand.tensor: _Histogram() for operand in operands}
+    means = MeanInputs([] if dtype == FP8 else layers)
 
-    def observe(node: Node, args: Sequence[Tensor]) -> Tensor:
-        for arg, value in zip(node.args, args, strict=True):
-            if arg in unseen:
-                unseen.remove(arg)
-                histograms[arg].add(value)
-        return compute(node, args)
+    def note(tensor: Node, value: Tensor) -> None:
+        histograms[tensor].add(value)
+        means.add(tensor, value)
 
-    for inputs in batches:
-        unseen = set(histograms)
-        interpret(graph, inputs, device, observe)
+    observe(graph, histograms, batches(), device, note)
     for operand in operands:
         if not histograms[operand.tensor].largest.isfinite():
             raise InputError(
                 f"cannot calibrate: the input of {operand.name} holds NaN or infinity in fp32; "
                 "check the model's weights and inputs"
             )
-    return {operand.name: histograms[operand.tensor].best_range(dtype) for operand in operands}
+    ranges = {operand.name: histograms[operand.tensor].best_range(dtype) for operand in operands}
+    return Calibration(ranges, factors, means.shifts(dtype, device))
 
 
 class _Histogram:

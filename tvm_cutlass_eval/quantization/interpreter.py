@@ -6,7 +6,7 @@ A quantised tensor's steps are held in fp32.
 import functools
 import warnings
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -53,6 +53,27 @@ def interpret(
                 if not uses[arg]:
                     del values[arg]
     return tuple(values[y] for y in graph.outputs)
+
+
+def observe(
+    graph: Graph,
+    tensors: Collection[Node],
+    batches: Iterable[Sequence[Tensor]],
+    device: str,
+    note: Callable[[Node, Tensor], None],
+) -> None:
+    """Gives `note` the value of each of `tensors`, once for each batch."""
+
+    def noting(node: Node, args: Sequence[Tensor]) -> Tensor:
+        for arg, value in zip(node.args, args, strict=True):
+            if arg in unseen:
+                unseen.remove(arg)
+                note(arg, value)
+        return compute(node, args)
+
+    for inputs in batches if tensors else ():
+        unseen = set(tensors)
+        interpret(graph, inputs, device, noting)
 
 
 def as_tensor(array: np.ndarray) -> Tensor:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tvm_cutlass_eval.errors import InputError, unknown
 from tvm_cutlass_eval.ir.graph import Graph, Node
 from tvm_cutlass_eval.ir.operators import ACTIVATION_OPERATORS, with_constant
-from tvm_cutlass_eval.quantization.float_graph import channel_axes
+from tvm_cutlass_eval.quantization.float_graph import channel_axes, input_channel_axes
 
 LEAST_CHANNELS = 16  # in and out. With fewer, 8-bit tensor cores would mostly multiply padding
 
@@ -28,6 +28,7 @@ class Layer:
     name: str
     node: Node
     operands: tuple[Operand, ...]  # its input, and the skip input of a residual add after it
+    biased: Node | None  # its sum with a bias
 
 
 def quantizable_layers(graph: Graph) -> list[Layer]:
@@ -39,7 +40,8 @@ def quantizable_layers(graph: Graph) -> list[Layer]:
         operands = [Operand(name, node, 0)]
         if skip := _skip_input(node):
             operands.append(Operand(f"{name} (skip)", *skip))
-        layers.append(Layer(name, node, tuple(operands)))
+        biased = user if (user := node.sole_user) and with_constant(user, "add") else None
+        layers.append(Layer(name, node, tuple(operands), biased))
     return layers
 
 
@@ -66,7 +68,7 @@ def _gains(node: Node) -> bool:
     weight, channels = node.args[1], node.shape[axes[1]]
     if node.op == "matmul":
         return min(weight.shape) >= LEAST_CHANNELS
-    inputs = weight.shape[node.attrs["kernel_layout"].index("I")]
+    inputs = weight.shape[input_channel_axes(node)[0]]
     is_pooled = node.size == node.shape[0] * channels  # as in squeeze and excite, which has its own kernel
     return node.attrs["groups"] == 1 and min(inputs, channels) >= LEAST_CHANNELS and not is_pooled
 

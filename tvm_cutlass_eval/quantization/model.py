@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import nullcontext, suppress
+from dataclasses import asdict
 from functools import cached_property
 
 import torch
@@ -20,7 +21,8 @@ from tvm_cutlass_eval.ir.operators import is_product
 from tvm_cutlass_eval.ir.write_relax import write_relax
 from tvm_cutlass_eval.measure.gpu_lock import gpu_lock
 from tvm_cutlass_eval.paths import cache_dir, replacing
-from tvm_cutlass_eval.quantization.calibration import calibrate
+from tvm_cutlass_eval.quantization.calibration import Calibration, calibrate
+from tvm_cutlass_eval.quantization.equalization import equalized
 from tvm_cutlass_eval.quantization.float_graph import float_graph
 from tvm_cutlass_eval.quantization.interpreter import compute, interpret
 from tvm_cutlass_eval.quantization.layers import LEAST_CHANNELS, Layer, quantizable_layers, without_kept
@@ -54,7 +56,7 @@ class QuantizedModel(Model):
 
     def fingerprint(self) -> str:
         kept = self._settings.keep_fp16, self._settings.keep_fp32
-        return _digest(self._source.fingerprint(), self.dtype, kept, self._ranges)
+        return _digest(self._source.fingerprint(), self.dtype, kept, self._given)
 
     def example_inputs(self, seed: int) -> Tensors:
         return self._source.example_inputs(seed)
@@ -73,7 +75,7 @@ class QuantizedModel(Model):
 
     def reference_with(self, layers: Sequence[Layer], inputs: Sequence[Tensor], device: str) -> Tensors:
         """With only these layers quantised."""
-        return _on_host(interpret(with_pairs(self._float, layers, self.scales, self.dtype), inputs, device))
+        return _on_host(interpret(self._with_pairs(layers), inputs, device))
 
     def rounded_references(
         self, input_sets: Sequence[Sequence[Tensor]], dtype: str, device: str
@@ -109,14 +111,16 @@ class QuantizedModel(Model):
 
     @cached_property
     def scales(self) -> dict[str, float]:
-        ranges = self._ranges
-        if any(each.name not in ranges for layer in self.layers for each in layer.operands):
-            ranges = self._own_ranges | ranges  # at this shape it has further layers
-        return shared_scales(self.layers, ranges, self.dtype)
+        return shared_scales(self.layers, self._calibration.ranges, self.dtype)
 
     @cached_property
     def graph(self) -> Graph:
-        return with_pairs(self._float, self.layers, self.scales, self.dtype)
+        return self._with_pairs(self.layers)
+
+    def _with_pairs(self, layers: Sequence[Layer]) -> Graph:
+        graph, names = equalized(self._float, self._calibration.factors), {layer.name for layer in layers}
+        same_layers = [layer for layer in quantizable_layers(graph) if layer.name in names]
+        return with_pairs(graph, same_layers, self.scales, self._calibration.shifts, self.dtype)
 
     @cached_property
     def _float(self) -> Graph:
@@ -138,31 +142,40 @@ class QuantizedModel(Model):
         """Each with the name of its first reader."""
         return {node: node.args[1].layer for node in self.graph.nodes() if node.op == "quantize"}
 
+    @cached_property
+    def _calibration(self) -> Calibration:
+        if all(each.name in self._given.ranges for layer in self.layers for each in layer.operands):
+            return self._given
+        return self._own_calibration | self._given  # at this shape it has further layers
+
     @property
-    def _ranges(self) -> dict[str, float]:
-        return self._like._ranges if isinstance(self._like, QuantizedModel) else self._own_ranges
+    def _given(self) -> Calibration:
+        return self._like._given if isinstance(self._like, QuantizedModel) else self._own_calibration
 
     @cached_property
-    def _own_ranges(self) -> dict[str, float]:
-        """They are kept, for the process that builds and the one that checks must have the very same."""
+    def _own_calibration(self) -> Calibration:
+        """It is kept, for the process that builds and the one that checks must have the very same."""
         example = () if self._data else self.example_inputs(0)
         data = self._data.digest() if self._data else _inputs_digest(example)
         key = _digest(self._source.fingerprint(), self.dtype, data, package_digests())
         path = cache_dir("calibration") / f"{key}.json"
-        with suppress(OSError, ValueError):  # absent or damaged
-            return json.loads(path.read_bytes())
-        operands = [each for layer in self._candidates for each in layer.operands]
-        batches = self._data.batches(self.inputs) if self._data else [example]
+        with suppress(OSError, ValueError, TypeError):  # absent or damaged
+            return Calibration(**json.loads(path.read_bytes()))
+        assert self._candidates  # a model that has none is refused before any work
+
+        def batches() -> Iterable[Tensors]:
+            return self._data.batches(self.inputs) if self._data else [example]
+
         # The GPU's lock comes first, as it does for a caller that holds it already.
         gpu = gpu_lock(shared=True) if self._device == "cuda" else nullcontext()
         with gpu, FileLock(cache_dir("locks") / f"calibration-{key}.lock"):
-            with suppress(OSError, ValueError):
-                return json.loads(path.read_bytes())
-            ranges = calibrate(self._float, operands, batches, self.dtype, self._device)
+            with suppress(OSError, ValueError, TypeError):
+                return Calibration(**json.loads(path.read_bytes()))
+            calibration = calibrate(self._float, batches, self.dtype, self._device)
             torch.cuda.empty_cache()
             with replacing(path) as partial:
-                partial.write_text(json.dumps(ranges))
-        return ranges
+                partial.write_text(json.dumps(asdict(calibration)))
+        return calibration
 
 
 def _rounded(x: Tensor, dtype: str) -> Tensor:

@@ -2,14 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 import torch
 
 from tvm_cutlass_eval.ir import build
 from tvm_cutlass_eval.ir.dtypes import FP8
 from tvm_cutlass_eval.ir.graph import Graph, Node
 from tvm_cutlass_eval.ir.operators import VIEWS
-from tvm_cutlass_eval.ir.quantization import dequantize, limits, quantize
-from tvm_cutlass_eval.quantization.float_graph import channel_axes
+from tvm_cutlass_eval.ir.quantization import along, dequantize, limits, quantize
+from tvm_cutlass_eval.quantization.float_graph import channel_axes, other_axes
 from tvm_cutlass_eval.quantization.interpreter import as_tensor
 from tvm_cutlass_eval.quantization.layers import Layer
 
@@ -33,10 +34,17 @@ def shared_scales(layers: Sequence[Layer], ranges: Mapping[str, float], dtype: s
     }
 
 
-def with_pairs(graph: Graph, layers: Sequence[Layer], scales: Mapping[str, float], dtype: str) -> Graph:
-    """A copy. Each tensor has one pair, for all the layers that read it."""
+def with_pairs(
+    graph: Graph,
+    layers: Sequence[Layer],
+    scales: Mapping[str, float],
+    shifts: Mapping[str, Sequence[float]],
+    dtype: str,
+) -> Graph:
+    """A copy. Each tensor has one pair, for all the layers that read it, and biases take back `shifts`."""
     names = {(each.reader, each.index): each.name for layer in layers for each in layer.operands}
     quantized = {layer.node for layer in layers}
+    corrected = {layer.biased: shifts[layer.name] for layer in layers if layer.name in shifts}
     copies: dict[Node, Node] = {}
     pairs: dict[Node, Node] = {}
     for node in graph.link():
@@ -45,8 +53,11 @@ def with_pairs(graph: Graph, layers: Sequence[Layer], scales: Mapping[str, float
             if name := names.get((node, index)):
                 pair = dequantize(quantize(arg, scales[name], dtype, name), scales[name])
                 args[index] = pairs.setdefault(arg, pair)
-        if node in quantized and (axes := channel_axes(node)):
-            args[1] = _by_channel(node.args[1], axes[0], dtype)
+        if node in quantized:
+            args[1] = quantized_weight(node, dtype)
+        if node in corrected and (axes := channel_axes(node.args[0])):
+            shift = along(np.array(corrected[node], "float32"), axes[1], node.rank)
+            args[1] = build.revalued(args[1], args[1].value - shift)
         copies[node] = node.but(*args)
     return Graph(graph.inputs, [copies.get(y, y) for y in graph.outputs])
 
@@ -60,13 +71,14 @@ def _producers(tensor: Node) -> set[Node]:
     return {node for node in found if node.op not in _KEEP_STEPS}
 
 
-def _by_channel(weight: Node, axis: int, dtype: str) -> Node:
-    """In PyTorch, which uses every core."""
-    value = as_tensor(weight.value)
-    others = [each for each in range(weight.rank) if each != axis]
+def quantized_weight(layer: Node, dtype: str) -> Node:
+    """By output channel. In PyTorch, which uses every core."""
+    weight, axes = layer.args[1], channel_axes(layer)
+    assert axes is not None
+    value, others = as_tensor(weight.value), other_axes(weight, axes[0])
     largest = value.amax(others, keepdim=True).maximum(-value.amin(others, keepdim=True))
     scale = largest.clamp(min=_LEAST_RANGE) / limits(dtype)[1]
     steps = value / scale
     steps = (steps if dtype == FP8 else steps.round_()).to(getattr(torch, dtype)).contiguous()
     stored = build.constant(steps.view(torch.uint8).numpy().view(dtype), weight.layer, dtype)
-    return dequantize(stored, scale.flatten().numpy(), axis)
+    return dequantize(stored, scale.flatten().numpy(), axes[0])

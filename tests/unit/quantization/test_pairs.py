@@ -21,7 +21,8 @@ def test_wide_layers_and_the_skip_are_quantised_with_batch_norm_folded(dtype):
     assert sum(node.op == "quantize" for node in nodes) == 3
     (weight,) = (x for x in nodes if x.op == "dequantize" and x.shape == (32, 16, 3, 3))
     folded = module.block[2].weight * (module.block[3].weight / (1 + 1e-5) ** 0.5)[:, None, None, None]
-    largest = folded.detach().abs().amax((1, 2, 3))
+    factors = torch.tensor(model._calibration.factors.get("block.2", [1.0]))
+    largest = (folded.detach() / factors[:, None, None]).abs().amax((1, 2, 3))
     np.testing.assert_allclose(weight.args[1].value, largest / limits(model.dtype)[1], rtol=1e-5)
 
 
