@@ -144,6 +144,10 @@ def smaller(a: Any, b: Any) -> Any:
     return apply("min", a, b)
 
 
+def larger(a: Any, b: Any) -> Any:
+    return -smaller(-a, -b)
+
+
 def is_never_less(a: Any, b: Any) -> bool:
     """False where that cannot be told."""
     return _primes_of(a) is not None and _primes_of(a) == _primes_of(b) and a >= b

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tvm_cutlass_eval.errors import BuildError
-from tvm_cutlass_eval.ir.sizes import smaller
+from tvm_cutlass_eval.ir.sizes import larger
 from tvm_cutlass_eval.kernels.call import Address, Call, HostCall
 from tvm_cutlass_eval.plan.plan import Buffer, Plan
 
@@ -63,7 +63,7 @@ class MemoryLayout:
             for buffer in of_launch:
                 self._places[buffer] = (SCRATCH, end)
                 end += aligned(buffer.nbytes)
-            self.scratch_bytes = -smaller(-self.scratch_bytes, -end)
+            self.scratch_bytes = larger(self.scratch_bytes, end)
 
 
 @dataclass(frozen=True)
