@@ -33,7 +33,8 @@ def test_cutlass_and_the_peers_are_checked_and_timed_in_one_run(capsys):
 def test_hidet_is_checked_and_timed_under_our_graph(capsys):
     cli.main(["tiny.py", "--backend", "torch-compile:hidet", "--seconds", "0.05", "--json", "-"])
     (record,) = json.loads(capsys.readouterr().out)["records"]
-    assert (record["status"], record["reason"], record["search_space"]) == ("ok", "", 0)
+    assert (record["status"], record["reason"]) == ("ok", "")
+    assert record["search_space"] == 0
     assert record["kernel_count"] >= 2
 
 
