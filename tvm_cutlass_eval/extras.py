@@ -5,7 +5,7 @@ import shlex
 # As in pyproject.toml, which a copy that runs uninstalled may lack.
 EXTRAS = {
     "nvcc": ["cuda-toolkit[nvcc,cccl,crt,nvvm]==13.0.*"],
-    "hidet": ["hidet>=0.6.1"],
+    "hidet": ["hidet>=0.6.1", "gitpython<3.3"],
     "search": ["xgboost-cpu>=3"],
     "tensorrt": ["tensorrt-cu13>=10,<12"],
     "transformers": ["transformers>=5.17"],
