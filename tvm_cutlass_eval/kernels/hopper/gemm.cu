@@ -9,15 +9,79 @@
 #endif
 #include <cutlass/arch/reg_reconfig.h>
 
-#include "hopper/gemm_producers.cuh"
+#include "hopper/pipeline.cuh"
+#include "hopper/rotation.cuh"
+#include "hopper/row_norm.cuh"
+#include "hopper/runs.cuh"
+#include "hopper/weights.cuh"
+#include "hopper/wgmma.cuh"
 
 using cutlass::arch::NamedBarrier;
+
+struct Arguments {
+  TensorMap input;       // depth, rows, batch
+  TensorMap weight_map;  // of RUN_TIME_WEIGHTS: depth, three axes that order a group's rows, groups
+  PackedWeights weights;
+  void* output;
+  Epilogue epilogue;
+  RowNorm norm;
+  int output_pitch;
+  int rows;
+  int channels;  // before any gate
+  int k_blocks;
+  int input_batch_step;
+  int weight_batch_groups;
+
+  // A cluster's tiles are a piece of work. Work runs down a band of rows, then across, so that the blocks
+  // that run together read few distinct rows of either operand.
+  int works;
+  Divisor batch_works;
+  Divisor band_works;
+  int whole_bands;
+  Divisor band;
+  Divisor last_band;
+  Conversions conversions;
+  int carry_blocks;  // if it CARRIES, the K blocks between carries
+  Rotation rotation;
+};
+
+constexpr int CONSUMERS = 2;
+constexpr int CONSUMER_THREADS = CONSUMERS * WARPGROUP_THREADS;
+constexpr int TILE_WARPGROUPS = PING_PONG ? 1 : CONSUMERS;
+constexpr int MMAS = TILE_M / WGMMA_M / TILE_WARPGROUPS;  // of one warpgroup, in each step
+constexpr int THREAD_ROWS = 2 * MMAS;
+constexpr int ROW_CHUNKS = TILE_N / GROUP_N;
+constexpr int CHUNKS = THREAD_ROWS * ROW_CHUNKS;
+constexpr int GATE = GATED ? 2 : 1;  // a gated product's runs alternate: a gate, then its values
+constexpr int K_BLOCK = K_BLOCK_BYTES / sizeof(Input);
+constexpr int A_BYTES = TILE_M * K_BLOCK_BYTES;
+constexpr int B_BYTES = TILE_N * K_BLOCK_BYTES;
+constexpr int B_OFFSET = STAGES * A_BYTES;
+constexpr int CONTROL_OFFSET = B_OFFSET + STAGES * B_BYTES;
+constexpr int PRODUCER_REGISTERS = 40;
+constexpr int CONSUMER_REGISTERS = 232;
+constexpr int LINE_BYTES = 128;  // of the caches
+constexpr uint16_t BOTH_BLOCKS = 0b11;
+
+static_assert(TILE_M % (WGMMA_M * TILE_WARPGROUPS) == 0, "each warpgroup takes whole wgmmas");
+static_assert(TILE_M <= TMA_MAX_BOX, "one copy fetches a tile's rows");
+static_assert(TILE_N % (GATE * RUN * GROUP_N) == 0, "each thread takes whole chunks, and each with its gate");
+static_assert(ROW_CHUNKS % RUN_CHUNKS == 0, "a tile holds whole runs of the moments");
+static_assert(CHUNKS * VECTOR <= (CARRIES ? 128 : 192), "more accumulators would spill");
+static_assert(!IS_BYTE<Addend> || COMBINE == NO_RESIDUAL, "conv.cu takes a residual of bytes");
+static_assert(CONTROL_OFFSET + sizeof(Pipelines<STAGES>) == SHARED_BYTES, "gemm.py disagrees");
 
 enum NamedBarriers { MMA_ORDER };  // ping-pong consumer i waits on MMA_ORDER + i for its turn
 
 using Values = float[CHUNKS][VECTOR];
 using Sums = Sum[CHUNKS][VECTOR];
 using Factors = float[THREAD_ROWS];
+
+INLINE void prefetch_to_l1(const void* place) { asm volatile("prefetch.global.L1 [%0];" ::"l"(place)); }
+INLINE void prefetch_to_l2(const void* place) { asm volatile("prefetch.global.L2 [%0];" ::"l"(place)); }
+INLINE void prefetch_to_l2(const void* start, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
+}
 
 // Sums of fp8 keep only about 14 bits, so each step costs them a share of what they hold. This takes their
 // upper 16 bits away, which needs half the registers of a second set and loses nothing.
@@ -41,6 +105,71 @@ struct Carry {
       sums[chunk][i] -= held(chunk, i);
   }
 };
+
+INLINE Pipelines<STAGES>& pipelines() { return *shared_at<Pipelines<STAGES>>(CONTROL_OFFSET); }
+
+// The blocks that use one stage of an operand. The grid is (the blocks of a cluster, clusters).
+INLINE int sharers_of(int operand) { return operand == ACTIVATIONS ? gridDim.x : 1; }
+
+struct Tile {
+  int batch;
+  int own_row;  // the first that it stores
+  int row;      // the first that it computes: TMA is slow past a matrix's end, so the last tile moves up
+  int channel;
+
+  INLINE Tile(const Arguments& args, int work) {
+    const auto [index, in_batch] = divmod(work, args.batch_works);
+    const auto [band, in_band] = divmod(in_batch, args.band_works);
+    const auto [across, down] = divmod(in_band, band < args.whole_bands ? args.band : args.last_band);
+    batch = index;
+    own_row = (band * args.band.value + down) * TILE_M;
+    row = max(0, min(own_row, args.rows - TILE_M));
+    channel = (across * gridDim.x + blockIdx.x) * TILE_N;
+  }
+};
+
+// A network's weights drive these out of L2, and the first products would wait for them.
+INLINE void prefetch_constants(const Arguments& args) {
+  const int channels = (args.channels + VECTOR - 1) & -VECTOR;
+  if (args.epilogue.bias) prefetch_to_l2(args.epilogue.bias, channels * sizeof(Element));
+  if (NORMALIZES) prefetch_to_l2(args.norm.mean_response, channels * sizeof(float));
+  if (SCALES) prefetch_to_l2(args.norm.gamma, channels * sizeof(Element));
+}
+
+template <GemmOperand OPERAND>
+INLINE void fetch(const Arguments& args) {
+  const bool is_shared = sharers_of(OPERAND) > 1;
+  constexpr int BYTES = OPERAND == ACTIVATIONS ? A_BYTES : B_BYTES;
+  constexpr bool IS_PACKED = OPERAND == WEIGHTS && !RUN_TIME_WEIGHTS;
+  PipelineState state;
+  ROLLED for (int work = blockIdx.y; work < args.works; work += gridDim.y) {
+    const Tile tile(args, work);
+    const int batch = tile.batch * args.input_batch_step;
+    const int group = tile.batch * args.weight_batch_groups + tile.channel / GROUP_N;
+    const WeightTile packed(args.weights, tile.channel);
+    ROLLED for (int block = 0; block < args.k_blocks; ++block, state.advance(STAGES)) {
+      pipelines().producer_acquire(OPERAND, state);
+      uint64_t* full = pipelines().producer_expect(OPERAND, state.stage, IS_PACKED ? packed.bytes : BYTES);
+      char* stage = shared + (OPERAND == ACTIVATIONS ? 0 : B_OFFSET) + state.stage * BYTES;
+      const int depth = block * K_BLOCK;
+      if (!IS_PACKED && block == 0) grid_dependency_wait();  // as late as can be
+      if (is_shared && block % 2 != blockIdx.x) continue;    // the two blocks fetch in turn
+      if (IS_PACKED) {
+        cute::SM90_BULK_COPY_G2S::copy(packed.block(block), full, stage, packed.bytes);
+      } else if (is_shared) {
+        cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&args.input, full, BOTH_BLOCKS, CACHE_HINT, stage, depth,
+                                               tile.row, batch);
+      } else if (OPERAND == ACTIVATIONS) {
+        cute::SM90_TMA_LOAD_3D::copy(&args.input, full, CACHE_HINT, stage, depth, tile.row, batch);
+      } else {
+        cute::SM90_TMA_LOAD_5D::copy(&args.weight_map, full, CACHE_HINT, stage, depth, 0, 0, 0, group);
+      }
+    }
+  }
+  // A block must outlive the other one's releases of its stages.
+  ROLLED for (int left = is_shared ? STAGES : 0; left > 0; --left, state.advance(STAGES))
+    pipelines().producer_acquire(OPERAND, state);
+}
 
 struct Consumer {
   const Arguments& args;
